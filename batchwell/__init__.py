@@ -1,0 +1,42 @@
+"""Batch inference on Celery and Redis. The names here are the library's whole public surface."""
+
+from batchwell.client import Client, Job
+from batchwell.errors import (
+    BatchwellError,
+    CancelledError,
+    ConfigError,
+    DeadlineError,
+    InputError,
+    LostError,
+    ModelLoadError,
+    PredictorError,
+    RedisUnavailableError,
+    ResultTimeoutError,
+    UnknownIdError,
+    UnknownModelError,
+    WireError,
+)
+from batchwell.predictor import Predictor
+from batchwell.store.records import Progress
+from batchwell.version import __version__
+
+__all__ = [
+    "BatchwellError",
+    "CancelledError",
+    "Client",
+    "ConfigError",
+    "DeadlineError",
+    "InputError",
+    "Job",
+    "LostError",
+    "ModelLoadError",
+    "Predictor",
+    "PredictorError",
+    "Progress",
+    "RedisUnavailableError",
+    "ResultTimeoutError",
+    "UnknownIdError",
+    "UnknownModelError",
+    "WireError",
+    "__version__",
+]

@@ -1,0 +1,20 @@
+"""The names of tasks and queues. Queued messages hold them, so they never change."""
+
+INFER = "batchwell.infer"
+CHUNK = "batchwell.chunk"
+GATHER = "batchwell.gather"
+
+INBOX = "batchwell.inbox"
+"""Read by every model worker: gathers, and batches sent before any worker could be asked."""
+
+USER_TASKS = "batchwell.tasks"
+"""The default for users' own tasks. Not "celery", which another app on this Redis may be using."""
+
+
+def request_queue(model: str) -> str:
+    """Where requests wait while no worker is ready for their model."""
+    return f"batchwell.requests.{model}"
+
+
+def bulk_queue(model: str, pinned: str | None = None) -> str:
+    return f"batchwell.bulk.{model}" + (f"@{pinned}" if pinned else "")

@@ -1,0 +1,141 @@
+"""Which model a name means, and which queue will get to a request first."""
+
+import random
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from kombu.transport.redis import Channel
+from redis import Redis
+
+from batchwell.broker import names
+from batchwell.errors import InputError, UnknownModelError, suggest
+from batchwell.settings import DEFAULT_RETENTION_S
+from batchwell.store.presence import Presence, WorkerReport
+
+UNMEASURED_S_PER_ROW = 0.01
+
+# Workers report a change about this soon, so looking more often would show nothing new.
+_FRESH_S = 0.05
+
+
+@dataclass
+class Cluster:
+    """The live workers at one moment."""
+
+    workers: list[WorkerReport]
+    depths: dict[str, int] = field(default_factory=dict)
+    _sent_s: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def retention_s(self) -> int:
+        return max((worker.retention_s for worker in self.workers), default=DEFAULT_RETENTION_S)
+
+    @cached_property
+    def chunk_rows(self) -> dict[str, int]:
+        return {name: rows for w in self.workers for name, rows in w.chunk_rows.items()}
+
+    @cached_property
+    def queues(self) -> dict[str, list[WorkerReport]]:
+        queues: dict[str, list[WorkerReport]] = {}
+        for worker in self.workers:
+            if worker.state != "stopping":
+                queues.setdefault(worker.queue, []).append(worker)
+        return queues
+
+    def resolve(self, model: str | None, pinned: str | None) -> str:
+        """The model's name, checked against what the workers are configured with."""
+        there = self.queues.get(pinned or "", [])
+        defaults = (worker.default_model for worker in there or self.workers)
+        model = next(filter(None, defaults), None) if model is None else model
+        if model is None:
+            raise UnknownModelError(
+                "Name a model, or set default_model in the workers' config. "
+                f"Choose from: {', '.join(sorted(self.chunk_rows))}."
+            )
+        if model not in self.chunk_rows:
+            raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.chunk_rows)}")
+        if there and not any(model in worker.models for worker in there):
+            raise not_served(model, there[0].queue)
+        return model
+
+    def choose(self, model: str, rows: int) -> str:
+        """The queue with the least wait, counting what this process has just sent."""
+        finish_s, cost_s = {}, {}
+        for queue, workers in self.queues.items():
+            ready = [worker for worker in workers if worker.state == "ready"]
+            # Workers that share a queue draw from it at random, so each must have the model.
+            if not ready or not all(worker.serves(model) for worker in ready):
+                continue
+            paces = (w.models[model].seconds_per_row or self._pace(model) for w in ready)
+            cost_s[queue] = max(rows, 1) / sum(1 / pace for pace in paces)
+            held_s = min(worker.wait_s for worker in ready) + self._sent_s.get(queue, 0.0)
+            finish_s[queue] = held_s + (self.depths.get(queue, 0) + 1) * cost_s[queue]
+        if not finish_s:
+            return names.request_queue(model)
+        best = min(finish_s, key=lambda queue: (finish_s[queue], random.random()))
+        self._sent_s[best] = self._sent_s.get(best, 0.0) + cost_s[best]
+        return best
+
+    def _pace(self, model: str) -> float:
+        """For a worker that has not run the model: the best of the others, so that it is tried."""
+        served = (w.models[model].seconds_per_row for w in self.workers if model in w.models)
+        return min(filter(None, served), default=UNMEASURED_S_PER_ROW)
+
+
+def not_served(model: str, queue: str) -> InputError:
+    return InputError(
+        f"Queue {queue!r} does not serve model {model!r}. "
+        "Leave the queue out, or add it to the model's `queues` setting."
+    )
+
+
+class Router:
+    """Keeps a recent view of the cluster, and of Redis's clock."""
+
+    def __init__(self, presence: Presence, redis: Redis) -> None:
+        self._presence = presence
+        self._redis = redis
+        self._lock = threading.Lock()
+        self._cluster = Cluster([])
+        self._looked = float("-inf")
+        self._clock_offset: float | None = None
+
+    def cluster(self) -> Cluster:
+        is_stale = time.monotonic() - self._looked > _FRESH_S
+        # One thread looks while the others go on with the last view, if that is of any use.
+        if is_stale and self._lock.acquire(blocking=False):
+            try:
+                self._look()
+            finally:
+                self._lock.release()
+        elif time.monotonic() - self._looked > 1:
+            self._look()
+        return self._cluster
+
+    def now(self) -> float:
+        """Redis's time. Deadlines are set by it, as hosts' own clocks may differ."""
+        if self._clock_offset is None:
+            self._look()
+        return time.monotonic() + (self._clock_offset or 0.0)
+
+    def depths(self, queues: Iterable[str]) -> dict[str, int]:
+        """The messages waiting in each queue. kombu keeps a list for each priority."""
+        lists = [f"{Channel.sep}{step}" if step else "" for step in Channel.priority_steps]
+        queues = list(queues)
+        pipe = self._redis.pipeline(transaction=False)
+        for queue in queues:
+            for suffix in lists:
+                pipe.llen(queue + suffix)
+        lengths = iter(pipe.execute())
+        return {queue: sum(next(lengths) for _ in lists) for queue in queues}
+
+    def _look(self) -> None:
+        now, workers = self._presence.read()
+        self._clock_offset = now - time.monotonic()
+        cluster = Cluster(workers)
+        if len(cluster.queues) > 1:
+            cluster.depths = self.depths(cluster.queues)
+        self._cluster, self._looked = cluster, time.monotonic()

@@ -1,0 +1,136 @@
+"""`Client` and `Job`: Batchwell for an application that should not have to know Celery."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from celery import states
+from celery.loaders.app import AppLoader
+
+from batchwell.broker import dispatch, waiting
+from batchwell.broker.app import App
+from batchwell.errors import RedisUnavailableError
+from batchwell.store.records import Progress
+
+_Params = Mapping[str, Any] | None
+
+
+class Job:
+    """A batch that has been sent. Any process can find it again with `Client.job(id)`."""
+
+    def __init__(self, app: App, id: str) -> None:
+        self._app = app
+        self.id = id
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def progress(self) -> Progress:
+        return waiting.progress(self._app, self.id)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """The outputs, in row order. After a timeout the work goes on, and you may ask again."""
+        return self._open(waiting.Wait(self._app, self.id, timeout).block())
+
+    async def aget(self, timeout: float | None = None) -> Any:
+        meta = await waiting.Wait(self._app, self.id, timeout).in_asyncio()
+        return await asyncio.to_thread(self._open, meta)
+
+    def forget(self) -> None:
+        """Free the result in Redis now, ahead of its expiry."""
+        self._app.backend.forget(self.id)
+
+    def _open(self, meta: waiting.Meta) -> Any:
+        outcome = self._app.backend.meta_from_decoded(meta)["result"]
+        if meta["status"] != states.SUCCESS:
+            raise outcome
+        return outcome
+
+
+class Client:
+    """Sends batches to the workers on one Redis. One client serves all threads, and forks too."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._app = App("batchwell", url, loader=_NoConfigModule, fixups=[])
+        # Now, while there is one thread, and so that a bad URL is reported here.
+        self._app.finalize()
+        _ = self._app.link, self._app.backend
+
+    def infer(
+        self,
+        batch: Any,
+        model: str | None = None,
+        params: _Params = None,
+        *,
+        timeout: float | None = None,
+        queue: str | None = None,
+    ) -> Any:
+        """The outputs for a batch of any size. Nothing stays in Redis, even after a timeout."""
+        job = self.submit(batch, model, params, queue=queue)
+        try:
+            return job.get(timeout)
+        finally:
+            _discard(job)
+
+    async def ainfer(
+        self,
+        batch: Any,
+        model: str | None = None,
+        params: _Params = None,
+        *,
+        timeout: float | None = None,
+        queue: str | None = None,
+    ) -> Any:
+        job = await asyncio.to_thread(self.submit, batch, model, params, queue=queue)
+        try:
+            return await job.aget(timeout)
+        finally:
+            await asyncio.to_thread(_discard, job)
+
+    def submit(
+        self,
+        batch: Any,
+        model: str | None = None,
+        params: _Params = None,
+        *,
+        queue: str | None = None,
+        expires: dispatch.Expiry = None,
+    ) -> Job:
+        """Send a batch without waiting. Its result is kept for the workers' `retention_s`."""
+        id = dispatch.send(self._app, batch, model, params, queue=queue, expires=expires)
+        return Job(self._app, id)
+
+    def job(self, id: str) -> Job:
+        """The job under an id from `submit` or `infer.delay`."""
+        job = Job(self._app, id)
+        job.progress()
+        return job
+
+    def close(self) -> None:
+        self._app.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+class _NoConfigModule(AppLoader):
+    """CELERY_CONFIG_MODULE is meant for the application's own Celery app."""
+
+    def read_configuration(self, env: str = "") -> None:
+        return None
+
+
+def _discard(job: Job) -> None:
+    # What is left expires, and the caller has a result or a better error.
+    with suppress(RedisUnavailableError):
+        job.forget()

@@ -1,0 +1,1 @@
+"""Ready-made predictors. They import torch, so only predictor processes import them."""

@@ -1,0 +1,39 @@
+"""The class that users extend to serve their own model."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+
+class Predictor(ABC):
+    """Holds one model, in a process of its own. `__init__` receives the model's `options`."""
+
+    example: Any = None
+    """One valid row. A worker runs it through the model before it reports ready."""
+
+    precision: str | None = None
+    """Shown by `batchwell status`."""
+
+    def load(self, device: str) -> None:  # noqa: B027
+        """Load the model onto `device`, "cuda:0" or "cpu". Called once."""
+
+    @abstractmethod
+    def predict(self, batch: Any, **params: Any) -> Any:
+        """Return one output per row: a list, an array, a tensor or a dict of such columns.
+
+        The batch may hold rows from several callers, in any order. Leave the rows unchanged:
+        after an error they are tried again in smaller batches.
+        """
+
+    def prepare(self, batch: Any, **params: Any) -> Any:
+        """Turn each row into what `predict` takes: tokenise, decode, look up.
+
+        Runs on several threads at once, while the model works on other rows.
+        """
+        return batch
+
+    def cost(self, row: Any) -> int:
+        """A prepared row's length in tokens, or any other unit that the model pads.
+
+        With this method, rows of like cost share a micro-batch, within `max_batch_tokens`.
+        """
+        return 1

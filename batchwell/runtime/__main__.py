@@ -1,0 +1,73 @@
+"""A predictor process: `python -m batchwell.runtime <socket's file descriptor>`."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+from batchwell.errors import BatchwellError, ModelLoadError
+from batchwell.processes import die_with_parent
+from batchwell.runtime.engine import Engine
+from batchwell.runtime.model import Model, describe
+from batchwell.runtime.protocol import Failed, Load, Pipe, Ready, Run
+
+
+def main() -> NoReturn:
+    _leave_stopping_to_the_worker()
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    # The worker learns of a crash when this socket closes, so no forked helper may hold it open.
+    os.register_at_fork(after_in_child=connection.close)
+    pipe = Pipe(connection)
+    load, _ = pipe.receive()
+    assert isinstance(load, Load)
+    try:
+        model = Model(load)
+        model.warm()
+    except BaseException as error:
+        if not isinstance(error, BatchwellError):
+            traceback.print_exc()
+        pipe.send(Failed(None, ModelLoadError.__name__, describe(error)))
+        _exit(1)
+    engine = Engine(model, pipe)
+    pipe.send(Ready(model.precision))
+    threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()
+    try:
+        engine.serve()
+    except BaseException:
+        traceback.print_exc()
+    _exit(1)
+
+
+def _receive(pipe: Pipe, engine: Engine) -> None:
+    try:
+        while True:
+            run, body = pipe.receive()
+            assert isinstance(run, Run)
+            engine.accept(run, body)
+    except ConnectionError:
+        _exit(0)
+    except BaseException:
+        traceback.print_exc()
+        _exit(1)
+
+
+def _leave_stopping_to_the_worker() -> None:
+    die_with_parent(signal.SIGKILL)
+    # systemd sends SIGTERM to every process at once, while the worker still has work to finish.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+
+
+def _exit(status: int) -> NoReturn:
+    """Leave without waiting for the predictor's own threads."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

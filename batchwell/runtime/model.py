@@ -1,0 +1,142 @@
+"""Loads a predictor, and calls its methods with every answer checked."""
+
+import inspect
+import os
+import pkgutil
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from batchwell import batches
+from batchwell.batches import Batch
+from batchwell.errors import BatchwellError, InputError, ModelLoadError, PredictorError, suggest
+from batchwell.predictor import Predictor
+from batchwell.runtime.protocol import Load
+from batchwell.runtime.scheduler import Budget, Numbers
+from batchwell.settings import KINDS
+
+_ROWS = 64
+_ROWS_WITH_COSTS = 1024
+# A CPU is as fast on a small micro-batch, and a request waits for at most one.
+_CPU_TOKENS = 1024
+_GPU_TOKENS = 16384
+
+
+class OutputError(PredictorError):
+    """The predictor returned the wrong thing. No single row is to blame."""
+
+
+class Model:
+    def __init__(self, load: Load) -> None:
+        self.name = load.model
+        self._predictor = predictor = _construct(load)
+        predictor.load(load.device)
+        self.precision = predictor.precision and str(predictor.precision)
+        self._has_costs = type(predictor).cost is not Predictor.cost
+        self._has_prepare = type(predictor).prepare is not Predictor.prepare
+        self._predict = _Hook(predictor.predict)
+        self._prepare = _Hook(predictor.prepare) if self._has_prepare else _Hook(lambda rows: rows)
+        tokens = _CPU_TOKENS if load.device == "cpu" else _GPU_TOKENS
+        rows = load.settings.max_batch_rows or (_ROWS_WITH_COSTS if self._has_costs else _ROWS)
+        self.budget = Budget(
+            rows, load.settings.max_batch_tokens or (tokens if self._has_costs else rows)
+        )
+
+    @property
+    def is_quick_to_prepare(self) -> bool:
+        return not (self._has_prepare or self._has_costs)
+
+    def warm(self) -> None:
+        example = self._predictor.example
+        if example is not None and not self._missing({}):
+            batch = batches.of_one(example)
+            self.predict(self.prepare(batch, {})[0], {})
+
+    def check(self, params: dict[str, Any]) -> None:
+        hooks = (self._prepare, self._predict)
+        for name in params:
+            if not any(hook.takes(name) for hook in hooks):
+                known = suggest(name, {name for hook in hooks for name in hook.names})
+                raise InputError(f"Model {self.name!r} has no parameter {name!r}. {known}")
+        if missing := self._missing(params):
+            raise InputError(f"Model {self.name!r} needs params: {', '.join(missing)}.")
+
+    def prepare(self, batch: Batch, params: dict[str, Any]) -> tuple[Batch, Numbers]:
+        """The prepared rows, and the cost of each."""
+        prepared = self._checked(self._prepare(batch, params), batches.count(batch), "prepare")
+        if not self._has_costs:
+            return prepared, np.ones(batches.count(batch), np.intp)
+        return prepared, np.fromiter(map(self._predictor.cost, batches.rows(prepared)), np.intp)
+
+    def predict(self, batch: Batch, params: dict[str, Any]) -> Batch:
+        rows = batches.count(batch)
+        return self._checked(self._predict(batch, params), rows, "predict")
+
+    def _missing(self, params: dict[str, Any]) -> list[str]:
+        return sorted((self._prepare.required | self._predict.required) - params.keys())
+
+    def _checked(self, returned: Any, rows: int, method: str) -> Batch:
+        said = f"Model {self.name!r}: {method}() must return one output per row"
+        if isinstance(returned, tuple):
+            raise OutputError(f"{said}, not a tuple. Return a list, or a dict of named outputs.")
+        try:
+            outputs = batches.as_batch(returned)
+        except InputError as error:
+            raise OutputError(f"{said}. {error}") from None
+        if batches.count(outputs) != rows:
+            raise OutputError(f"{said}, but returned {batches.count(outputs)} for {rows} rows.")
+        return outputs
+
+
+class _Hook:
+    """A predictor's method, called with those of the caller's parameters that it takes."""
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        self._method = method
+        _, *rest = inspect.signature(method).parameters.values()
+        named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
+        self.names = {p.name for p in named}
+        self.required = {p.name for p in named if p.default is p.empty}
+
+    def takes(self, name: str) -> bool:
+        return self._takes_any or name in self.names
+
+    def __call__(self, batch: Batch, params: dict[str, Any]) -> Any:
+        return self._method(batch, **{k: v for k, v in params.items() if self.takes(k)})
+
+
+def _construct(load: Load) -> Predictor:
+    settings = load.settings
+    if settings.kind is not None:
+        kind = pkgutil.resolve_name(KINDS[settings.kind])
+        return kind(settings, Path(load.folder), **settings.options)
+    assert settings.predictor is not None
+    folders = list(dict.fromkeys([load.folder, os.fspath(Path.cwd())]))
+    sys.path[:0] = folders
+    try:
+        found = pkgutil.resolve_name(settings.predictor)
+    except ModuleNotFoundError as error:
+        if not settings.predictor.startswith((f"{error.name}:", f"{error.name}.")):
+            raise
+        raise ModelLoadError(
+            f"There is no module {error.name!r} in {' or '.join(folders)}, nor an installed one."
+        ) from None
+    if not (isinstance(found, type) and issubclass(found, Predictor)):
+        raise ModelLoadError(f"{settings.predictor} must be a subclass of batchwell.Predictor.")
+    return found(**settings.options)
+
+
+def describe(error: BaseException) -> str:
+    """An error from a predictor, with the last line of its own code that it came through."""
+    if isinstance(error, BatchwellError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    library = (os.fspath(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
+    own = [frame for frame in frames if not frame.filename.startswith(library)]
+    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{where}"

@@ -1,0 +1,104 @@
+"""What a worker and its predictor process say to each other, over a socket pair."""
+
+import socket
+import struct
+import threading
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from batchwell.runtime.scheduler import Lane
+from batchwell.settings import ModelSettings
+from batchwell.wire import Buffer
+
+
+class _Message(msgspec.Struct, tag=True, frozen=True):
+    pass
+
+
+class Load(_Message, frozen=True):
+    model: str
+    settings: ModelSettings
+    device: str
+    folder: str
+    """The config file's, which relative paths and imports start from."""
+
+
+class Run(_Message, frozen=True):
+    """Followed by an encoded batch."""
+
+    ticket: int
+    lane: Lane
+    params: bytes
+    first_row: int
+    """This batch's place in its job, for naming a bad row."""
+    threads: int | None
+
+
+class Ready(_Message, frozen=True):
+    precision: str | None
+
+
+class Ran(_Message, frozen=True):
+    """One micro-batch has been through the model."""
+
+    rows: int
+    seconds: float
+
+
+class Done(_Message, frozen=True):
+    """Followed by the encoded outputs."""
+
+    ticket: int
+
+
+class Failed(_Message, frozen=True):
+    ticket: int | None
+    """None if it is the model's loading that failed."""
+    kind: str
+    message: str
+
+
+Message = Load | Run | Ready | Ran | Done | Failed
+
+_LENGTHS = struct.Struct("<IQ")
+_decode = msgspec.msgpack.Decoder(Message).decode
+
+
+class Pipe:
+    """Any thread may send, and one receives. Bodies pass through without being joined or copied."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.Lock()
+
+    def send(self, message: Message, body: Sequence[Buffer] = ()) -> None:
+        head = msgspec.msgpack.encode(message)
+        size = sum(map(len, body))
+        with self._sending:
+            self._socket.sendall(_LENGTHS.pack(len(head), size) + head)
+            for piece in body:
+                self._socket.sendall(piece)
+
+    def receive(self) -> tuple[Message, memoryview]:
+        """Raises ConnectionError once the other side has gone."""
+        head, body = _LENGTHS.unpack(self._read(_LENGTHS.size))
+        return _decode(self._read(head)), self._read(body)
+
+    def hang_up(self) -> None:
+        """End the conversation for both sides, even if a forked process holds the socket too."""
+        self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> memoryview:
+        # Unlike a bytearray, this is not zeroed first, and takes huge pages when large.
+        buffer = rest = np.empty(size, np.uint8).data
+        while rest:
+            received = self._socket.recv_into(rest, len(rest), socket.MSG_WAITALL)
+            if not received:
+                raise ConnectionResetError("the other side has closed the pipe")
+            rest = rest[received:]
+        return buffer

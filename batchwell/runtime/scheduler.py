@@ -1,0 +1,125 @@
+"""Decides which waiting rows make the next micro-batch. It does no I/O and never waits."""
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+Owner = TypeVar("Owner", bound=Hashable)
+Numbers = NDArray[np.intp]
+
+BULK_SHARE = 0.1
+"""The least part of the model's time that chunks get while requests keep coming."""
+
+# Padding worth more than this part of the budget costs more than another call of the model.
+_PADDING_SHARE = 1 / 8
+# Bounds the work of one cut, however much is waiting.
+_LOOKAHEAD_ROWS = 4096
+
+
+class Lane(StrEnum):
+    INTERACTIVE = "interactive"
+    BULK = "bulk"
+
+
+@dataclass(frozen=True)
+class Budget:
+    rows: int
+    tokens: int
+    """Rows times the longest row's cost. A row that exceeds it alone runs alone."""
+
+
+@dataclass
+class _Waiting:
+    """What is left of one request or chunk, costliest row first."""
+
+    key: Hashable
+    indices: Numbers
+    costs: Numbers
+
+
+class Scheduler(Generic[Owner]):
+    def __init__(self, budget: Budget, clock: Callable[[], float]) -> None:
+        self._budget = budget
+        self._clock = clock
+        self._lanes: dict[Lane, dict[Owner, _Waiting]] = {lane: {} for lane in Lane}
+        self._bulk_started: float | None = None
+        self._bulk_seconds = 0.1
+        self._bulk_waits_since = 0.0
+
+    def add(self, owner: Owner, lane: Lane, key: Hashable, costs: Numbers) -> None:
+        """Queue an owner's rows, one for each cost. Only rows with equal keys are merged."""
+        if lane is Lane.BULK and not self._lanes[lane]:
+            self._bulk_waits_since = self._clock()
+        order = np.argsort(-costs, kind="stable")
+        self._lanes[lane][owner] = _Waiting(key, order, np.maximum(costs[order], 1))
+
+    def drop(self, owner: Owner) -> None:
+        for waiting in self._lanes.values():
+            waiting.pop(owner, None)
+
+    def cut(self) -> list[tuple[Owner, Numbers]]:
+        """The next micro-batch, as each owner's row indices. Call it when the model is free."""
+        lane = self._lanes[self._next_lane()]
+        if not lane:
+            return []
+        owners = list(_mergeable(lane))
+        costs = [lane[owner].costs[:_LOOKAHEAD_ROWS] for owner in owners]
+        chosen = self._group(np.concatenate(costs), oldest=len(costs[0]))
+        starts = np.cumsum([0, *map(len, costs)])
+        shares = np.split(chosen, np.searchsorted(chosen, starts[1:-1]))
+        return [
+            (owner, _remove(lane, owner, share - start))
+            for owner, share, start in zip(owners, shares, starts, strict=False)
+            if len(share)
+        ]
+
+    def _next_lane(self) -> Lane:
+        now = self._clock()
+        if self._bulk_started is not None:
+            self._bulk_seconds = now - self._bulk_started
+            self._bulk_started, self._bulk_waits_since = None, now
+        is_due = now - self._bulk_waits_since >= self._bulk_seconds * (1 / BULK_SHARE - 1)
+        if self._lanes[Lane.BULK] and (is_due or not self._lanes[Lane.INTERACTIVE]):
+            self._bulk_started = now
+            return Lane.BULK
+        return Lane.INTERACTIVE
+
+    def _group(self, costs: Numbers, oldest: int) -> Numbers:
+        """Cut the rows into runs of like cost; return the first with one of the `oldest` rows."""
+        order = np.argsort(-costs, kind="stable")
+        while True:
+            width = costs[order[0]]
+            run = order[: max(1, min(self._budget.rows, self._budget.tokens // width))]
+            run = run[np.cumsum(width - costs[run]) <= self._budget.tokens * _PADDING_SHARE]
+            if run.min() < oldest:
+                return np.sort(run)
+            order = order[len(run) :]
+
+
+def _mergeable(lane: dict[Owner, _Waiting]) -> Iterator[Owner]:
+    """The oldest owner, and then those whose rows may join its rows."""
+    key, rows = next(iter(lane.values())).key, 0
+    for owner, waiting in lane.items():
+        if waiting.key == key:
+            yield owner
+            rows += len(waiting.costs)
+            if rows >= _LOOKAHEAD_ROWS:
+                return
+
+
+def _remove(lane: dict[Owner, _Waiting], owner: Owner, places: Numbers) -> Numbers:
+    # Runs are cut from a stable sort of sorted costs, so an owner's places are consecutive.
+    waiting, first, end = lane[owner], places[0], places[-1] + 1
+    taken = waiting.indices[first:end].copy()
+    if len(taken) == len(waiting.indices):
+        del lane[owner]
+        return taken
+    # Close the gap from the front, which is short, and leave the long tail where it is.
+    for array in (waiting.indices, waiting.costs):
+        array[end - first : end] = array[:first]
+    waiting.indices, waiting.costs = waiting.indices[end - first :], waiting.costs[end - first :]
+    return taken

@@ -1,0 +1,109 @@
+"""batchwell.toml: the models that workers serve. Callers never read it."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from batchwell import environment
+from batchwell.errors import ConfigError, suggest
+
+DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_RETENTION_S = 24 * 60 * 60
+
+# Each kind's predictor, by name: only a predictor process may import it.
+KINDS = {"embed": "batchwell.kinds.embed:Embedder"}
+
+_Positive = Annotated[int, Meta(gt=0)]
+_T = TypeVar("_T", bound=Struct)
+
+
+class ModelSettings(Struct, frozen=True, kw_only=True):
+    kind: str | None = None
+    source: str | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = None
+    predictor: str | None = None
+    options: dict[str, Any] = {}
+    queues: Annotated[list[str], Meta(min_length=1)] | None = None
+    replicas: _Positive = 1
+    max_batch_rows: _Positive | None = None
+    max_batch_tokens: _Positive | None = None
+    chunk_rows: _Positive = 256
+
+    def __post_init__(self) -> None:
+        if (self.kind is None) == (self.predictor is None):
+            raise ValueError('set either kind = "embed" or predictor = "module:Class"')
+        if self.kind is not None and self.kind not in KINDS:
+            raise ValueError(f"unknown kind {self.kind!r}. {suggest(self.kind, KINDS)}")
+        if self.predictor is None:
+            return
+        if not re.fullmatch(r"[\w.]+:\w+", self.predictor):
+            raise ValueError(f'predictor must look like "module:Class", not {self.predictor!r}')
+        if self.source or self.precision:
+            raise ValueError("source and precision go with a kind; a predictor takes options")
+
+    def served_on(self, queue: str) -> bool:
+        return self.queues is None or queue in self.queues
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    default_model: str | None = None
+    retention_s: _Positive = DEFAULT_RETENTION_S
+    models: dict[str, ModelSettings] = {}
+
+    def __post_init__(self) -> None:
+        name = self.default_model
+        if name is not None and name not in self.models:
+            raise ValueError(f"unknown default_model {name!r}. {suggest(name, self.models)}")
+
+
+def config_path() -> Path | None:
+    if named := environment.variable("CONFIG"):
+        return Path(named).expanduser().absolute()
+    nearby = Path("batchwell.toml").absolute()
+    return nearby if nearby.exists() else None
+
+
+def load(path: Path | None) -> Settings:
+    """The settings in the file, or the built-in ones for None."""
+    table = _read(path) if path else {}
+    tables = table.get("models") or {"minilm": {"kind": "embed"}}
+    if not isinstance(tables, dict):
+        raise ConfigError(f"{path}: give each model a table of its own, as in [models.mine].")
+    models = {}
+    for name, model in tables.items():
+        where = f"{path}, [models.{name}]"
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise ConfigError(f"{where}: a model's name takes letters, digits, '_', '.' and '-'.")
+        models[name] = _convert(model, ModelSettings, where)
+    if len(models) == 1:
+        table.setdefault("default_model", *models)
+    return _convert(table | {"models": models}, Settings, str(path))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        # Windows editors and PowerShell write a byte-order mark, and at times UTF-16.
+        is_utf16 = raw.startswith((b"\xff\xfe", b"\xfe\xff"))
+        return tomllib.loads(raw.decode("utf-16" if is_utf16 else "utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config file {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 (byte {error.start}). Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _convert(table: Any, kind: type[_T], where: str) -> _T:
+    known = kind.__struct_fields__
+    for key in table if isinstance(table, dict) else ():
+        if key not in known:
+            raise ConfigError(f"{where}: unknown setting {key!r}. {suggest(key, known)}")
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        raise ConfigError(f"{where}: {str(error).replace('`$.', '`')}") from None

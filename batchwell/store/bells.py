@@ -1,0 +1,104 @@
+"""Wakes the callers that wait for a result, as soon as it is stored.
+
+batchwell:waiters:<result key>    set        the channels to ring; expires within a minute
+batchwell:bell:<random>           channel    one per waiting process; carries result keys
+
+A ring carries no data and may be missed: whoever waits also looks again at intervals.
+"""
+
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import closing
+from typing import Any
+from uuid import uuid4
+
+from redis import Redis, RedisError
+
+_WAITERS_TTL_S = 60
+_IDLE_S = 30.0
+
+_SET_AND_RING = """
+local key, waiters, value, ttl = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+redis.call('SET', key, value, 'EX', ttl)
+redis.call('PUBLISH', key, value)  -- where a stock Celery backend listens
+for _, channel in ipairs(redis.call('SMEMBERS', waiters)) do redis.call('PUBLISH', channel, key) end
+redis.call('DEL', waiters)
+"""
+
+_GET_OR_WAIT = """
+local key, waiters, channel, ttl = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
+local value = redis.call('GET', key)
+if not value or ARGV[3] == 'again' then
+    redis.call('SADD', waiters, channel)
+    redis.call('EXPIRE', waiters, ttl)
+end
+return value
+"""
+
+
+class Bells:
+    """One subscription and one thread, however many threads and coroutines wait."""
+
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+        self._set_and_ring = redis.register_script(_SET_AND_RING)
+        self._get_or_wait = redis.register_script(_GET_OR_WAIT)
+        self._channel = f"batchwell:bell:{uuid4().hex}"
+        self._lock = threading.Lock()
+        self._bells: dict[bytes, set[Future[None]]] = {}
+        self._listener: threading.Thread | None = None
+        self._listen_until = 0.0
+
+    def store(self, key: bytes, value: bytes, ttl: int) -> None:
+        self._set_and_ring([key, _waiters(key)], [value, ttl])
+
+    def watch(self, key: bytes, bell: Future[None], again: bool) -> Any:
+        """The value of `key`. If it has none, or with `again`, `bell` rings at the next `store`."""
+        with self._lock:
+            self._bells.setdefault(key, set()).add(bell)
+            self._listen_until = time.monotonic() + _IDLE_S
+            if self._listener is None:
+                self._listener = threading.Thread(target=self._listen, name="bells", daemon=True)
+                self._listener.start()
+        arguments = [self._channel, _WAITERS_TTL_S, "again" if again else ""]
+        return self._get_or_wait([key, _waiters(key)], arguments)  # type: ignore[arg-type]
+
+    def unwatch(self, key: bytes, bell: Future[None]) -> None:
+        with self._lock:
+            bells = self._bells.get(key, set())
+            bells.discard(bell)
+            if not bells:
+                self._bells.pop(key, None)
+
+    def close(self) -> None:
+        self._listen_until = 0.0
+
+    def _listen(self) -> None:
+        while self._is_wanted():
+            try:
+                with closing(self._redis.pubsub()) as subscription:
+                    subscription.subscribe(self._channel)
+                    while time.monotonic() < self._listen_until:
+                        if message := subscription.get_message(timeout=0.25):
+                            self._ring(message)
+            except (RedisError, OSError):
+                time.sleep(0.25)
+
+    def _is_wanted(self) -> bool:
+        with self._lock:
+            if time.monotonic() >= self._listen_until:
+                self._listener = None
+            return self._listener is not None
+
+    def _ring(self, message: dict[str, Any]) -> None:
+        with self._lock:
+            # Anything may have been stored before a new subscription began.
+            keys = [message["data"]] if message["type"] == "message" else list(self._bells)
+            bells = [bell for key in keys for bell in self._bells.pop(key, ())]
+        for bell in bells:
+            bell.set_result(None)
+
+
+def _waiters(key: bytes) -> bytes:
+    return b"batchwell:waiters:" + key

@@ -1,0 +1,86 @@
+"""What each worker serves and how busy it is, as the workers themselves report it.
+
+batchwell:workers    hash    node name -> JSON `WorkerReport`
+    A report counts for LIVE_S by Redis's clock. The hash expires soon after the last worker goes.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+from redis import Redis
+
+VERSION = 1
+LIVE_S = 6.0
+
+_KEY = "batchwell:workers"
+_FORGET_S = 60
+
+
+class ServedModel(msgspec.Struct, kw_only=True):
+    ready: bool
+    replicas: int
+    precision: str | None
+    seconds_per_row: float | None
+    """Of model time, lately. None until the model has run."""
+    rows_per_s: float
+    rows: int
+    requests: int
+    chunks: int
+    failures: int
+    micro_batches: int
+
+
+class WorkerReport(msgspec.Struct, kw_only=True):
+    version: int = VERSION
+    seen: float = 0.0
+    name: str
+    queue: str
+    state: Literal["loading", "ready", "stopping"]
+    host: str
+    pid: int
+    device: str
+    device_name: str
+    cores: str
+    """Equal for workers that run on the same processor cores."""
+    versions: dict[str, str]
+    default_model: str | None
+    chunk_rows: dict[str, int]
+    """For every model in the worker's config, whichever queue serves it."""
+    retention_s: int
+    separate_results: bool
+    models: dict[str, ServedModel]
+    wait_s: float
+    """How long a new request would wait behind the work that this worker holds."""
+
+    def serves(self, model: str) -> bool:
+        return self.state == "ready" and model in self.models and self.models[model].ready
+
+
+class Presence:
+    def __init__(self, redis: Redis) -> None:
+        self._redis = redis
+
+    def publish(self, report: WorkerReport) -> None:
+        report.seen = _seconds(self._redis.time())
+        pipe = self._redis.pipeline()
+        pipe.hset(_KEY, report.name, msgspec.json.encode(report)).expire(_KEY, _FORGET_S).execute()
+
+    def withdraw(self, name: str) -> None:
+        self._redis.hdel(_KEY, name)
+
+    def read(self) -> tuple[float, list[WorkerReport]]:
+        """Redis's time, and the live workers by name."""
+        clock, found = self._redis.pipeline(transaction=False).time().hvals(_KEY).execute()
+        now = _seconds(clock)
+        reports = sorted(map(_decode, found), key=lambda report: report.name)
+        for report in reports:
+            if now - report.seen > _FORGET_S:
+                self.withdraw(report.name)
+        return now, [report for report in reports if now - report.seen <= LIVE_S]
+
+
+_decode = msgspec.json.Decoder(WorkerReport).decode
+
+
+def _seconds(clock: Any) -> float:
+    return clock[0] + clock[1] / 1e6

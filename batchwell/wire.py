@@ -1,0 +1,172 @@
+"""The binary format of every message, payload and result. It can name no code to run.
+
+    "BW" | version: u16 | length of the tree: u32 | tree | arrays          (little-endian)
+
+The tree is MessagePack. An array stands in it as [dtype, shape, offset], and its raw bytes follow
+the tree, aligned, so that reading an array copies nothing.
+"""
+
+import datetime
+import math
+import struct
+from collections.abc import Callable, Mapping
+from decimal import Decimal
+from enum import IntEnum
+from typing import Any
+from uuid import UUID
+
+import msgpack
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell.batches import as_array
+from batchwell.errors import BatchwellError, InputError, WireError
+
+MAGIC = b"BW"
+VERSION = 1
+
+Buffer = bytes | bytearray | memoryview
+
+_PREFIX = struct.Struct("<2sHI")
+_ALIGNMENT = 16
+_RAW_KINDS = "biufcmMSU"
+
+
+class Reference(msgspec.Struct, frozen=True, array_like=True):
+    """Encoded bytes that wait in Redis."""
+
+    name: str
+    size: int
+
+
+class Parcel(msgspec.Struct, frozen=True, array_like=True):
+    """A batch that stays encoded on its way: runs of rows, each inline or by reference."""
+
+    rows: int
+    parts: list[bytes | Reference]
+
+    def __repr__(self) -> str:
+        # Celery puts a result's repr in events and logs.
+        return f"{self.rows:,} row{'' if self.rows == 1 else 's'}"
+
+
+class _Code(IntEnum):
+    ARRAY = 1
+    SCALAR = 2
+    PARCEL = 3
+
+
+# Types that travel as their `str`. A datetime is also a date, so it comes first.
+_TEXT_TYPES: dict[int, tuple[type, Callable[[str], Any]]] = {
+    16: (datetime.datetime, datetime.datetime.fromisoformat),
+    17: (datetime.date, datetime.date.fromisoformat),
+    18: (datetime.time, datetime.time.fromisoformat),
+    19: (Decimal, Decimal),
+    20: (UUID, UUID),
+}
+
+
+def dumps(value: Any) -> bytes:
+    writer = _Writer()
+    try:
+        tree = msgpack.packb(value, default=writer.extend)
+    except UnicodeEncodeError:
+        raise InputError(
+            "Text holds a lone surrogate, which is not valid Unicode. "
+            "Clean it with text.encode(errors='replace').decode(), or send bytes."
+        ) from None
+    except BatchwellError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"A value is too large, too deep, or holds itself: {error}") from None
+    head = _PREFIX.pack(MAGIC, VERSION, len(tree))
+    return b"".join([head, tree, _padding(len(head) + len(tree)), *writer.buffers])
+
+
+def loads(data: Buffer) -> Any:
+    """Arrays share the memory of `data` if it is writable, and are copies if it is not."""
+    view = memoryview(data)
+    if len(view) < _PREFIX.size or view[:2] != MAGIC:
+        raise WireError("These bytes are not in Batchwell's format.")
+    _, version, length = _PREFIX.unpack_from(view)
+    require_version(version, VERSION, "message")
+    end = _PREFIX.size + length
+    arrays = view[end + len(_padding(end)) :]
+    reader = _Reader(memoryview(bytearray(arrays)) if arrays.readonly else arrays)
+    try:
+        return msgpack.unpackb(
+            view[_PREFIX.size : end], ext_hook=reader.restore, strict_map_key=False
+        )
+    except Exception as error:
+        raise WireError(f"A message is damaged: {error!r}") from None
+
+
+def require_version(found: int, known: int, what: str) -> None:
+    if found > known:
+        raise WireError(
+            f"A {what} has format version {found}, and this release reads up to {known}. "
+            "Upgrade Batchwell here."
+        )
+
+
+def _padding(length: int) -> bytes:
+    return bytes(-length % _ALIGNMENT)
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.buffers: list[Buffer] = []
+        self._offset = 0
+
+    def extend(self, value: Any) -> Any:
+        """What MessagePack should write for a value that it does not know."""
+        if isinstance(value, Parcel):
+            return msgpack.ExtType(_Code.PARCEL, msgspec.msgpack.encode(value))
+        is_scalar = isinstance(value, np.generic)
+        array = as_array(np.asarray(value) if is_scalar else value)
+        if array is not None:
+            if array.dtype.kind not in _RAW_KINDS:
+                return array.tolist()
+            return msgpack.ExtType(_Code.SCALAR if is_scalar else _Code.ARRAY, self._place(array))
+        for code, (kind, _) in _TEXT_TYPES.items():
+            if isinstance(value, kind):
+                return msgpack.ExtType(code, str(value).encode())
+        if isinstance(value, Mapping):
+            return dict(value)
+        if isinstance(value, int):
+            raise InputError("An integer does not fit in 64 bits. Send it as text.")
+        raise InputError(
+            f"Values of type {type(value).__name__} cannot be sent. Convert them to text, bytes, "
+            "numbers, dates, lists, dicts, arrays or tensors."
+        )
+
+    def _place(self, array: NDArray[Any]) -> bytes:
+        header = msgpack.packb([array.dtype.str, array.shape, self._offset])
+        raw = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        padding = _padding(len(raw))
+        self.buffers += [raw.data, padding]
+        self._offset += len(raw) + len(padding)
+        return header
+
+
+class _Reader:
+    def __init__(self, arrays: memoryview) -> None:
+        self._arrays = arrays
+
+    def restore(self, code: int, data: bytes) -> Any:
+        if code == _Code.PARCEL:
+            return msgspec.msgpack.decode(data, type=Parcel)
+        if code == _Code.ARRAY:
+            return self._array(data)
+        if code == _Code.SCALAR:
+            return self._array(data)[()]
+        return _TEXT_TYPES[code][1](data.decode())
+
+    def _array(self, header: bytes) -> NDArray[Any]:
+        name, shape, offset = msgspec.msgpack.decode(header, type=tuple[str, list[int], int])
+        dtype = np.dtype(name)
+        if dtype.kind not in _RAW_KINDS or min([offset, *shape]) < 0:
+            raise ValueError("an array's header is invalid")
+        # A view, so a header that claims more than was sent fails without allocating.
+        return np.frombuffer(self._arrays, dtype, math.prod(shape), offset).reshape(shape)
