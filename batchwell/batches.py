@@ -141,5 +141,5 @@ def form(batch: Batch) -> Hashable:
         return tuple((name, form(column)) for name, column in batch.items())
     if isinstance(batch, list):
         first = batch[0] if batch else None
-        return type(first), frozenset(first) if isinstance(first, dict) else None
+        return type(first).__name__, frozenset(first) if isinstance(first, dict) else None
     return batch.dtype.str, batch.shape[1:]

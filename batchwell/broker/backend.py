@@ -86,8 +86,7 @@ class ResultBackend(RedisBackend):
         """Delete the result and all that it refers to. Work that has not run yet is dropped."""
         link = self.app.link
         with link.reaching():
-            pipe = self.client.pipeline().get(key := self.get_key_for_task(task_id)).delete(key)
-            meta = self.decode(pipe.execute()[0])
+            meta = self.decode(self.client.getdel(self.get_key_for_task(task_id)))
             if meta is not None:
                 link.payloads.free(names_in(meta["result"]))
             elif record := link.records.get(task_id):

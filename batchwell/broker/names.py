@@ -1,5 +1,7 @@
 """The names of tasks and queues. Queued messages hold them, so they never change."""
 
+from collections.abc import Iterable
+
 INFER = "batchwell.infer"
 CHUNK = "batchwell.chunk"
 GATHER = "batchwell.gather"
@@ -18,3 +20,13 @@ def request_queue(model: str) -> str:
 
 def bulk_queue(model: str, pinned: str | None = None) -> str:
     return f"batchwell.bulk.{model}" + (f"@{pinned}" if pinned else "")
+
+
+def request_queues(own: str, models: Iterable[str]) -> list[str]:
+    """What a worker reads on its main channel."""
+    return [own, INBOX, *map(request_queue, models)]
+
+
+def bulk_queues(own: str, model: str) -> list[str]:
+    """What it reads on a model's bulk channel."""
+    return [bulk_queue(model), bulk_queue(model, own)]

@@ -85,9 +85,9 @@ class Cluster:
         return min(filter(None, served), default=UNMEASURED_S_PER_ROW)
 
 
-def not_served(model: str, queue: str) -> InputError:
+def not_served(model: str | None, queue: str) -> InputError:
     return InputError(
-        f"Queue {queue!r} does not serve model {model!r}. "
+        f"Queue {queue!r} does not serve {f'model {model!r}' if model else 'models'}. "
         "Leave the queue out, or add it to the model's `queues` setting."
     )
 

@@ -20,6 +20,7 @@ from batchwell.errors import (
     UnknownIdError,
 )
 from batchwell.store.records import Progress, Record
+from batchwell.wire import Parcel
 
 Meta = dict[str, Any]
 """Celery's record of an outcome: its "status", its "result" and more."""
@@ -125,6 +126,9 @@ def progress(app: App, id: str) -> Progress:
     with app.link.reaching():
         record, meta = app.link.records.get(id), app.backend.peek(id)
     status = meta["status"] if meta else states.PENDING
+    if record is None and meta and isinstance(meta["result"], Parcel):
+        # A result is stored after its record, and so outlives it.
+        return Progress(meta["result"].rows, meta["result"].rows, "done")
     if record is None:
         raise UnknownIdError(f"No batch was sent under the id {id!r}, or it has expired.")
     total = record.order.rows

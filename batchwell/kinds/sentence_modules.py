@@ -74,7 +74,7 @@ def read(folder: Path) -> SentenceModules:
     kinds = [kind for kind, _ in modules]
     if kinds[:2] != ["Transformer", "Pooling"] or not set(kinds[2:]) <= _LAYERS.keys():
         raise ModelLoadError(
-            f"The model's modules are {', '.join(kinds)}, which is not supported. kind = \"embed\" "
+            f'The model\'s modules are {", ".join(kinds)}, which is not supported. kind = "embed" '
             "runs Transformer and Pooling, then any of Dense and Normalize. "
             "Serve this model with a Predictor of your own."
         )

@@ -170,7 +170,8 @@ class Engine:
         work.has_failed = True
         with self._has_rows:
             self._scheduler.drop(work)
-        kind = PredictorError if isinstance(error, OutputError) else type(error)
+        # A predictor's own subclass exists only in this process.
+        kind = next(k for k in type(error).__mro__ if k.__module__ == BatchwellError.__module__)
         message = str(error).encode(errors="backslashreplace").decode()
         self._finisher.submit(self._pipe.send, Failed(work.run.ticket, kind.__name__, message))
 

@@ -33,16 +33,21 @@ class Payloads:
             pipe = self._redis.pipeline(transaction=False)
             for number in numbers:
                 start = number * _PIECE_BYTES
-                pipe.hset(key, str(number), view[start : start + _PIECE_BYTES])  # type: ignore[arg-type]
-            pipe.expire(key, ttl).execute()
+                pipe.hset(key, str(number), view[start : start + _PIECE_BYTES])
+            pipe.expire(key, ttl)
+            pipe.execute()
         return reference
 
     def wrap(self, data: Buffer, rows: int, ttl: int) -> Parcel:
         """An encoded batch, ready for a message: inline if it is small."""
         return Parcel(rows, [bytes(data) if len(data) <= INLINE_BYTES else self.put(data, ttl)])
 
-    def read(self, part: bytes | Reference) -> list[bytes]:
-        """The pieces that make up one part of a parcel."""
+    def read(self, parcel: Parcel) -> list[bytes]:
+        """The encoded batch in a parcel of one part, in pieces."""
+        (part,) = parcel.parts
+        return self._pieces(part)
+
+    def _pieces(self, part: bytes | Reference) -> list[bytes]:
         if isinstance(part, bytes):
             return [part]
         pieces: list[bytes] = []
@@ -59,7 +64,7 @@ class Payloads:
     def unwrap(self, value: Any) -> Any:
         """`value` with its parcels opened. A chord hands them over in a list."""
         if isinstance(value, Parcel):
-            parts = (bytearray().join(self.read(part)) for part in value.parts)
+            parts = (bytearray().join(self._pieces(part)) for part in value.parts)
             return batches.join([wire.loads(part) for part in parts])
         if isinstance(value, list) and Parcel in set(map(type, value)):
             return [self.unwrap(item) for item in value]

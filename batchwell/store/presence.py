@@ -12,6 +12,8 @@ from redis import Redis
 VERSION = 1
 LIVE_S = 6.0
 
+WorkerState = Literal["loading", "ready", "stopping"]
+
 _KEY = "batchwell:workers"
 _FORGET_S = 60
 
@@ -35,7 +37,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     seen: float = 0.0
     name: str
     queue: str
-    state: Literal["loading", "ready", "stopping"]
+    state: WorkerState
     host: str
     pid: int
     device: str
@@ -63,14 +65,19 @@ class Presence:
     def publish(self, report: WorkerReport) -> None:
         report.seen = _seconds(self._redis.time())
         pipe = self._redis.pipeline()
-        pipe.hset(_KEY, report.name, msgspec.json.encode(report)).expire(_KEY, _FORGET_S).execute()
+        pipe.hset(_KEY, report.name, msgspec.json.encode(report))
+        pipe.expire(_KEY, _FORGET_S)
+        pipe.execute()
 
     def withdraw(self, name: str) -> None:
         self._redis.hdel(_KEY, name)
 
     def read(self) -> tuple[float, list[WorkerReport]]:
         """Redis's time, and the live workers by name."""
-        clock, found = self._redis.pipeline(transaction=False).time().hvals(_KEY).execute()
+        pipe = self._redis.pipeline(transaction=False)
+        pipe.time()
+        pipe.hvals(_KEY)
+        clock, found = pipe.execute()
         now = _seconds(clock)
         reports = sorted(map(_decode, found), key=lambda report: report.name)
         for report in reports:

@@ -29,8 +29,9 @@ return 1
 """
 
 _ADD_ERROR = """
-if redis.call('EXISTS', KEYS[1]) == 0 then return 0 end
-return redis.call('HSETNX', KEYS[1], 'error', ARGV[1])
+local key, error, receipt = KEYS[1], ARGV[1], ARGV[2]
+if redis.call('EXISTS', key) == 0 or redis.call('HEXISTS', key, receipt) == 1 then return 0 end
+return redis.call('HSETNX', key, 'error', error)
 """
 
 
@@ -77,7 +78,9 @@ class Records:
 
     def open(self, id: str, order: Order, ttl: int) -> None:
         pipe = self._redis.pipeline()
-        pipe.hset(_key(id), "order", msgspec.json.encode(order)).expire(_key(id), ttl).execute()
+        pipe.hset(_key(id), "order", msgspec.json.encode(order))
+        pipe.expire(_key(id), ttl)
+        pipe.execute()
 
     def get(self, id: str) -> Record | None:
         found: Any = self._redis.hmget(_key(id), ["order", "done", "error"])
@@ -101,10 +104,10 @@ class Records:
         found: Any = self._redis.hmget(_key(id), fields) if fields else []
         return [raw and msgspec.json.decode(raw, type=Receipt) for raw in found]
 
-    def add_error(self, id: str, error: BatchwellError) -> bool:
-        """False if there is no such record, or it has an error already."""
+    def add_error(self, id: str, error: BatchwellError, unless_done: int | None = None) -> bool:
+        """The first error stands. One from a second run of a chunk that is done does not count."""
         encoded = msgspec.json.encode([type(error).__name__, str(error)])
-        return bool(self._add_error([_key(id)], [encoded]))
+        return bool(self._add_error([_key(id)], [encoded, f"chunk:{unless_done}"]))
 
     def delete(self, id: str) -> None:
         self._redis.unlink(_key(id))

@@ -1,0 +1,71 @@
+"""Processes that a command starts, and that do not outlive it."""
+
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from batchwell.errors import BatchwellError
+from batchwell.processes import die_with_parent, how_it_ended
+
+LOOPBACK = "127.0.0.1"
+
+_GRACE_S = 30.0
+
+
+class Child(subprocess.Popen[bytes]):
+    """Start it from a thread that lasts: on Linux it is killed when that thread ends."""
+
+    def __init__(self, name: str, command: Sequence[str], **options: Any) -> None:
+        self.name = name
+        super().__init__(
+            command,
+            stdin=subprocess.DEVNULL,
+            # Out of Ctrl-C's reach, so that Redis is still there while the workers stop.
+            start_new_session=True,
+            preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+            **options,
+        )
+
+    def require_running(self) -> None:
+        if (status := self.poll()) is not None:
+            raise BatchwellError(f"{self.name} ended with {how_it_ended(status)}.")
+
+
+def wait_until(is_ready: Callable[[], object], children: Sequence[Child]) -> None:
+    while not is_ready():
+        for child in children:
+            child.require_running()
+        time.sleep(0.05)
+
+
+def stop(children: Sequence[Child]) -> None:
+    """Ask them all at once. Kill those that take too long, or all on a second Ctrl-C."""
+    ends = time.monotonic() + _GRACE_S
+    with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):
+        for child in children:
+            child.terminate()
+        for child in children:
+            child.wait(max(0.0, ends - time.monotonic()))
+    for child in children:
+        child.kill()
+        child.wait()
+
+
+def free_port(preferred: int = 0) -> int:
+    """`preferred` if nothing listens on it, and otherwise any free port."""
+    try:
+        with socket.create_server((LOOPBACK, preferred)) as probe:
+            return int(probe.getsockname()[1])
+    except OSError:
+        if not preferred:
+            raise
+        return free_port()
+
+
+def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -1,0 +1,127 @@
+"""The `batchwell` command."""
+
+import json
+import signal
+import socket
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.text import Text
+
+from batchwell import __version__, environment
+from batchwell.broker.app import App
+from batchwell.errors import BatchwellError, ConfigError
+from client import children
+from client import doctor as checks
+from client import status as report
+from client.local import LocalCluster
+
+_REDIS_PORT, _FLOWER_PORT = 6379, 5555
+_COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
+
+cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Names come from users, and stay text. Through a pipe, no line is folded.
+console = Console(
+    markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 400
+)
+
+
+def main() -> None:
+    try:
+        cli()
+    except BatchwellError as error:
+        sys.exit(f"Error: {error}")
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        console.print(__version__)
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Batch inference on Celery and Redis. BATCHWELL_REDIS_URL says where Redis is."""
+
+
+def _port_option(help: str) -> typer.models.OptionInfo:
+    return typer.Option(min=1, max=65535, help=help)
+
+
+@cli.command()
+def up(
+    queue: Annotated[
+        list[str] | None,
+        typer.Option("--queue", "-Q", help="Start a worker for each of these, not for each GPU."),
+    ] = None,
+    redis_port: Annotated[int | None, _port_option("Default: 6379, or any if it is taken.")] = None,
+    flower_port: Annotated[
+        int | None, _port_option("Default: 5555, or any if it is taken.")
+    ] = None,
+    flower: Annotated[bool, typer.Option(help="Start Flower.")] = True,
+) -> None:
+    """Start Redis if none is configured, a worker for each GPU, and Flower. Ctrl-C stops all."""
+    url = environment.configured_redis_url()
+    if url and redis_port:
+        raise ConfigError("--redis-port is for a private Redis, and one is configured already.")
+    redis_port = 0 if url else _port(redis_port, _REDIS_PORT)
+    flower_port = _port(flower_port, _FLOWER_PORT) if flower else None
+    queues = [name for names in queue or () for name in names.split(",")]
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt), LocalCluster(url, queues, redis_port, flower_port) as cluster:
+        console.print(f"Ready: {', '.join(cluster.queues)} on {environment.redacted(cluster.url)}")
+        if not url and cluster.url != environment.DEFAULT_REDIS_URL:
+            console.print(f"Callers need: export BATCHWELL_REDIS_URL={cluster.url}")
+        if flower_port:
+            console.print(f"Flower: http://{children.LOOPBACK}:{flower_port}")
+        cluster.watch()
+
+
+def _port(asked: int | None, usual: int) -> int:
+    port = children.free_port(asked or usual)
+    if asked and port != asked:
+        raise ConfigError(f"Port {asked} is in use. Choose another.")
+    return port
+
+
+@cli.command()
+def status(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Show the workers, their devices and models, and the queues."""
+    with App("batchwell") as app:
+        found = report.collect(app)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        report.show(found, console)
+
+
+@cli.command()
+def doctor() -> None:
+    """Check this machine, the config, Redis and the workers. Exits with 1 on a problem."""
+    levels = set()
+    for level, text in checks.examine():
+        console.print(Text(f"{level:8}", _COLOURS[level]) + Text(text), soft_wrap=True)
+        levels.add(level)
+    raise typer.Exit("problem" in levels)
+
+
+@cli.command()
+def ready(queue: Annotated[str, typer.Argument(help="Such as gpu0.")]) -> None:
+    """A health check: exits with 0 if this host's worker for QUEUE has every model ready."""
+    with App("batchwell") as app, app.link.reaching():
+        workers = app.link.router.cluster().queues.get(queue, [])
+    here = [worker for worker in workers if worker.host == socket.gethostname()]
+    if not any(all(map(worker.serves, worker.models)) for worker in here):
+        raise BatchwellError(f"{queue} is {'loading' if here else 'not up'} on this host.")
+    console.print(f"{queue} is ready.")

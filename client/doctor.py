@@ -1,0 +1,113 @@
+"""`batchwell doctor`: checks this machine, the config, Redis and the workers, and says the fix."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import redis
+
+from batchwell import __version__, settings
+from batchwell.broker import names
+from batchwell.broker.app import App
+from batchwell.environment import redacted
+from batchwell.errors import BatchwellError, RedisUnavailableError
+from client import local, status
+from worker_config import devices
+from worker_config.host import versions
+
+_OLDEST_REDIS = (6, 2)
+_NEARLY_FULL = 0.8
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "problem"]
+    text: str
+
+
+def examine() -> Iterator[Finding]:
+    checks: list[Callable[[], Iterator[Finding]]] = [_machine, _config, _cluster]
+    for check in checks:
+        try:
+            yield from check()
+        except BatchwellError as error:
+            yield Finding("problem", str(error))
+            if isinstance(error, RedisUnavailableError) and not local.find_redis_server():
+                yield Finding("warning", f"redis-server is not installed. {local.INSTALL_REDIS}.")
+
+
+def _machine() -> Iterator[Finding]:
+    installed = versions()
+    yield Finding("ok", ", ".join(map(" ".join, installed.items())))
+    gpus = devices.installed_gpus()
+    entries = devices.visible_entries(gpus) if gpus else []
+    for number in range(len(entries)):
+        yield Finding("ok", f"gpu{number} is {devices.bind(f'gpu{number}').name}")
+    if not entries:
+        yield Finding("ok", f"No GPU is visible: workers run on {devices.processor_name()}")
+    if "torch" not in installed:
+        yield Finding("warning", "torch is not installed, so no built-in model can run here.")
+    elif entries and installed["torch"].endswith("+cpu"):
+        yield Finding("problem", "This build of torch cannot use a GPU. Install a CUDA build.")
+
+
+def _config() -> Iterator[Finding]:
+    path = settings.config_path()
+    models = ", ".join(settings.load(path).models)
+    yield Finding("ok", f"{path or 'The built-in config'} defines {models}")
+    if Path("tasks.py").exists():
+        yield Finding(
+            "warning",
+            "Here `celery -A tasks` means ./tasks.py. For a Batchwell worker, "
+            "use `batchwell up` or `python -P -m tasks worker -Q gpu0`.",
+        )
+
+
+def _cluster() -> Iterator[Finding]:
+    with App("batchwell") as app, app.link.reaching():
+        for url, server in {
+            app.urls.broker: app.link.redis,
+            app.urls.results: app.link.results,
+        }.items():
+            yield from _redis(server, redacted(url))
+        yield from _workers(app)
+
+
+def _redis(server: redis.Redis, url: str) -> Iterator[Finding]:
+    server.ping()
+    try:
+        info: Any = server.info()
+    except redis.ResponseError:
+        yield Finding("warning", f"Redis at {url} answers, but will not show its settings (INFO).")
+        return
+    version = str(info["redis_version"])
+    if tuple(map(int, version.split(".")[:2])) < _OLDEST_REDIS:
+        yield Finding("problem", f"Redis at {url} is {version}. Upgrade to 6.2 or later.")
+    else:
+        yield Finding("ok", f"Redis {version} answers at {url}")
+    limit, policy = info.get("maxmemory", 0), info.get("maxmemory_policy", "noeviction")
+    if policy != "noeviction":
+        yield Finding(
+            "warning",
+            f"maxmemory-policy is {policy}: a full Redis would drop work. Set it to noeviction.",
+        )
+    if limit and info["used_memory"] > limit * _NEARLY_FULL:
+        share = info["used_memory"] / limit
+        yield Finding("warning", f"Redis has used {share:.0%} of its maxmemory. Raise the limit.")
+    if not info.get("aof_enabled"):
+        yield Finding("warning", "appendonly is off: a restart of Redis loses work. Set it to yes.")
+
+
+def _workers(app: App) -> Iterator[Finding]:
+    workers = app.link.router.cluster().workers
+    if not workers:
+        yield Finding("warning", "No worker is up. Start one: `celery -A tasks worker -Q gpu0`.")
+    read = {names.USER_TASKS}
+    for worker in workers:
+        yield Finding("ok", f"{worker.name} is {worker.state} with {', '.join(worker.models)}")
+        if (theirs := worker.versions["batchwell"]) != __version__:
+            yield Finding("warning", f"{worker.name} runs Batchwell {theirs}, not {__version__}.")
+        read.update(names.request_queues(worker.queue, worker.models))
+        read.update(q for model in worker.models for q in names.bulk_queues(worker.queue, model))
+    for queue, depth in status.queue_depths(app, workers).items():
+        if queue not in read:
+            yield Finding("warning", f"No worker reads {queue}, where {depth:,} messages wait.")

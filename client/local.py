@@ -1,0 +1,124 @@
+"""A whole cluster on this machine: Redis if need be, a worker for each GPU, and Flower."""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from batchwell import environment, settings
+from batchwell.broker.app import App
+from batchwell.errors import ConfigError
+from client import children
+from client.children import LOOPBACK, Child
+from worker_config import devices
+
+INSTALL_REDIS = (
+    "Install it with `apt-get install redis-server`, `brew install redis` or "
+    "`conda install -c conda-forge redis-server`"
+)
+
+
+class LocalCluster:
+    """On entry every model is ready, and on exit nothing is left. `options` are Popen's."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        queues: Sequence[str] = (),
+        redis_port: int = 0,
+        flower_port: int | None = None,
+        **options: Any,
+    ) -> None:
+        self._url, self._redis_port, self._flower_port = url, redis_port, flower_port
+        self._options = options
+        self.queues = list(queues) or default_queues()
+        self._children: list[Child] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self.url = self._url or self._start_redis(stack)
+            app = stack.enter_context(App("batchwell", self.url))
+            with app.link.reaching():
+                app.link.redis.ping()
+            services: list[Child] = []
+            stack.callback(children.stop, services)
+            for queue in self.queues:
+                services.append(self._celery(f"The worker for {queue}", "worker", "-Q", queue))
+            pids = {worker.pid for worker in services}
+            if port := self._flower_port:
+                flags = (f"--port={port}", "--logging=warning")
+                services.append(self._celery("Flower", "flower", *flags))
+                children.wait_until(lambda: children.is_listening(port), self._children)
+            children.wait_until(lambda: pids <= _ready_pids(app), self._children)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def watch(self) -> None:
+        """Returns never, and raises when any of the processes ends."""
+        children.wait_until(lambda: False, self._children)
+
+    def _start_redis(self, stack: ExitStack) -> str:
+        port = self._redis_port or children.free_port()
+        self._children.append(stack.enter_context(private_redis(port)))
+        return f"redis://{LOOPBACK}:{port}/0"
+
+    def _celery(self, name: str, *arguments: str) -> Child:
+        command = [sys.executable, "-P", "-m", "tasks", "--quiet", *arguments]
+        variables = os.environ | {"BATCHWELL_REDIS_URL": self.url}
+        self._children.append(Child(name, command, env=variables, **self._options))
+        return self._children[-1]
+
+
+def default_queues() -> list[str]:
+    """One for each GPU, or gpu0 if there is none, leaving out those that no model is served on."""
+    models = settings.load(settings.config_path()).models.values()
+    gpus = [] if environment.variable("DEVICE") else devices.installed_gpus()
+    count = len(devices.visible_entries(gpus)) if gpus else 0
+    listed = {queue for model in models for queue in model.queues or ()}
+    per_gpu = [f"gpu{number}" for number in range(count or 1)]
+    queues = [queue for queue in per_gpu if any(model.served_on(queue) for model in models)]
+    # With no GPU, any gpuN runs on the CPU, so a config written for a larger machine still works.
+    others = filter(devices.is_device_queue, listed) if not count else listed & {"cpu"}
+    if not (queues := sorted({*queues, *others})):
+        raise ConfigError(f"No model is served on {', '.join(per_gpu)}. Check their `queues`.")
+    return queues
+
+
+def find_redis_server() -> str | None:
+    # `make setup` may have put one beside the environment's Python.
+    folders = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    return shutil.which("redis-server", path=folders) or shutil.which("valkey-server", path=folders)
+
+
+@contextmanager
+def private_redis(port: int) -> Iterator[Child]:
+    """On loopback, and with nothing kept on disk."""
+    program = find_redis_server()
+    if program is None:
+        raise ConfigError(
+            f"redis-server is not installed. {INSTALL_REDIS}, or set BATCHWELL_REDIS_URL."
+        )
+    with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
+        log = Path(folder, "log")
+        flags = ["--bind", LOOPBACK, "--port", str(port), "--save", "", "--logfile", str(log)]
+        server = Child("Redis", [program, *flags], cwd=folder)
+        try:
+            # Its own word for it: whatever answers on the port may be someone else's.
+            children.wait_until(
+                lambda: log.exists() and "ready to accept" in log.read_text().lower(), [server]
+            )
+            yield server
+        finally:
+            children.stop([server])
+
+
+def _ready_pids(app: App) -> set[int]:
+    with app.link.reaching():
+        return {w.pid for w in app.link.router.cluster().workers if w.state == "ready"}

@@ -1,0 +1,85 @@
+"""`batchwell status`: the workers, their models, and what waits in the queues."""
+
+from typing import Any
+
+import msgspec
+from rich.console import Console
+from rich.table import Column, Table
+
+from batchwell.broker import names
+from batchwell.broker.app import App
+from batchwell.environment import redacted
+from batchwell.store.presence import WorkerReport
+from worker_config.host import versions
+
+# Work may be pinned to a queue that has no worker, and finding all lists would scan the database.
+_LIKELY_QUEUES = ["cpu", *(f"gpu{number}" for number in range(16))]
+_WORKER_KEYS = ("name", "queue", "state", "host", "pid", "device", "device_name", "versions")
+
+
+def collect(app: App) -> dict[str, Any]:
+    """What `--json` prints. Its keys are public."""
+    with app.link.reaching():
+        workers = app.link.router.cluster().workers
+        queues = queue_depths(app, workers)
+    return {
+        "redis": redacted(app.urls.broker),
+        "versions": versions(),
+        "workers": [
+            {key: getattr(worker, key) for key in _WORKER_KEYS}
+            | {"models": msgspec.to_builtins(worker.models)}
+            for worker in workers
+        ],
+        "queues": queues,
+    }
+
+
+def queue_depths(app: App, workers: list[WorkerReport]) -> dict[str, int]:
+    """Each live worker's queue, and any other in which messages wait."""
+    served = sorted({worker.queue for worker in workers})
+    devices = list(dict.fromkeys(served + _LIKELY_QUEUES))
+    queues = [*devices, names.INBOX, names.USER_TASKS]
+    for model in sorted({model for worker in workers for model in worker.chunk_rows}):
+        queues.append(names.request_queue(model))
+        queues += [names.bulk_queue(model, pinned) for pinned in (None, *devices)]
+    depths = app.link.router.depths(queues)
+    return {queue: depth for queue, depth in depths.items() if depth or queue in served}
+
+
+def show(status: dict[str, Any], console: Console) -> None:
+    console.print(f"Redis: {status['redis']}")
+    if not status["workers"]:
+        console.print("No worker is up. Start one with `celery -A tasks worker -Q gpu0`.")
+    workers = _table("Worker", "State", "Queue", "Device", "Versions")
+    models = _table("Model", "Worker", "Precision", numbers=_MODEL_NUMBERS)
+    for worker in status["workers"]:
+        device = f"{worker['device']} ({worker['device_name']})"
+        installed = ", ".join(map(" ".join, worker["versions"].items()))
+        workers.add_row(worker["name"], worker["state"], worker["queue"], device, installed)
+        for name, model in worker["models"].items():
+            numbers = (f"{model[key]:,.0f}" for key in _MODEL_NUMBERS.values())
+            precision = (model["precision"] or "-") if model["ready"] else "loading"
+            models.add_row(name, worker["name"], precision, *numbers)
+    queues = _table("Queue", numbers={"Waiting": ""})
+    for queue, depth in status["queues"].items():
+        queues.add_row(queue, f"{depth:,}")
+    for table in (workers, models, queues):
+        if table.row_count:
+            console.print()
+            console.print(table)
+
+
+_MODEL_NUMBERS = {
+    "Replicas": "replicas",
+    "Rows/s": "rows_per_s",
+    "Rows": "rows",
+    "Requests": "requests",
+    "Chunks": "chunks",
+    "Failed": "failures",
+}
+
+
+def _table(*words: str, numbers: dict[str, str] | None = None) -> Table:
+    columns = [Column(word, overflow="fold") for word in words]
+    columns += [Column(word, justify="right", no_wrap=True) for word in numbers or ()]
+    return Table(*columns, box=None, pad_edge=False)

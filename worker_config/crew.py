@@ -1,0 +1,80 @@
+"""The replicas of one model on this worker, and the work that they hold."""
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Callable
+
+from batchwell.broker.routing import UNMEASURED_S_PER_ROW
+from batchwell.errors import BatchwellError
+from batchwell.runtime.protocol import Load, Ran, Run
+from batchwell.runtime.scheduler import Lane
+from batchwell.store.presence import ServedModel
+from worker_config.meter import Meter
+from worker_config.replica import Replica
+from worker_config.work import Work
+
+
+class Crew:
+    def __init__(
+        self, load: Load, variables: dict[str, str], on_change: Callable[[], None]
+    ) -> None:
+        self._on_change = on_change
+        self._lock = threading.Lock()
+        self._meter = Meter()
+        self._tickets = itertools.count()
+        self.replicas = [
+            Replica(load, variables, self._on_ran, on_change) for _ in range(load.settings.replicas)
+        ]
+        self._held_rows: dict[Lane, Counter[Replica]] = {lane: Counter() for lane in Lane}
+
+    @property
+    def is_busy(self) -> bool:
+        with self._lock:
+            return any(held.total() for held in self._held_rows.values())
+
+    def run(self, work: Work, threads: int | None) -> memoryview:
+        with self._lock:
+            replica = min(self.replicas, key=lambda replica: self._burden(replica, work.lane))
+            self._held_rows[work.lane][replica] += work.rows
+        self._on_change()
+        outcome = "requests" if work.lane is Lane.INTERACTIVE else "chunks"
+        try:
+            run = Run(next(self._tickets), work.lane, work.params, work.first_row, threads)
+            return replica.run(run, work.body)
+        except BatchwellError:
+            outcome = "failures"
+            raise
+        finally:
+            with self._lock:
+                self._held_rows[work.lane][replica] -= work.rows
+                self._meter.counts[outcome] += 1
+            self._on_change()
+
+    def wait_s(self) -> float:
+        """How long a new request would wait: behind all requests, and one bulk micro-batch."""
+        with self._lock:
+            pace = self._meter.seconds_per_row or UNMEASURED_S_PER_ROW
+            ahead_s = self._held_rows[Lane.INTERACTIVE].total() * pace / len(self.replicas)
+            has_bulk = self._held_rows[Lane.BULK].total()
+            return ahead_s + (self._meter.micro_batch_s if has_bulk else 0.0)
+
+    def report(self) -> ServedModel:
+        counted = ("rows", "requests", "chunks", "failures", "micro_batches")
+        with self._lock:
+            return ServedModel(
+                ready=any(replica.is_ready for replica in self.replicas),
+                replicas=len(self.replicas),
+                precision=self.replicas[0].precision,
+                seconds_per_row=self._meter.seconds_per_row,
+                rows_per_s=self._meter.rows_per_s,
+                **{name: self._meter.counts[name] for name in counted},
+            )
+
+    def _burden(self, replica: Replica, lane: Lane) -> tuple[bool, int, int]:
+        in_all = sum(held[replica] for held in self._held_rows.values())
+        return not replica.is_ready, self._held_rows[lane][replica], in_all
+
+    def _on_ran(self, ran: Ran) -> None:
+        with self._lock:
+            self._meter.add(ran)

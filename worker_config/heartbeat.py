@@ -1,0 +1,62 @@
+"""Tells callers what this worker serves and how busy it is, from a thread of its own."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+
+from batchwell.broker.link import Link
+from batchwell.errors import RedisUnavailableError
+from worker_config.host import Host
+
+logger = logging.getLogger("batchwell")
+
+_AT_LEAST_EVERY_S = 1.0
+_AT_MOST_EVERY_S = 0.05
+# A Redis that starts beside the worker may still be reading its data.
+_FIRST_CONTACT_S = 5.0
+
+
+class Heartbeat:
+    def __init__(self, host: Host, link: Link) -> None:
+        self._host, self._link = host, link
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
+
+    def start(self) -> None:
+        """Raises if Redis cannot be reached, where Celery would retry in silence for minutes."""
+        gives_up = time.monotonic() + _FIRST_CONTACT_S
+        while True:
+            try:
+                self._beat()
+                break
+            except RedisUnavailableError:
+                if time.monotonic() > gives_up:
+                    raise
+                time.sleep(0.25)
+        self._thread.start()
+
+    def stop(self) -> None:
+        if not self._thread.is_alive():
+            return
+        self._stopped.set()
+        self._host.changed.set()
+        self._thread.join()
+        with suppress(RedisUnavailableError), self._link.reaching():
+            self._link.presence.withdraw(self._host.name)
+
+    def _keep_beating(self) -> None:
+        while not self._stopped.wait(_AT_MOST_EVERY_S):
+            self._host.changed.wait(_AT_LEAST_EVERY_S)
+            self._host.changed.clear()
+            try:
+                self._beat()
+            except RedisUnavailableError as error:
+                logger.debug("%s", error)  # Celery's own connection reports the outage.
+
+    def _beat(self) -> None:
+        host, link = self._host, self._link
+        with link.reaching():
+            link.presence.publish(host.report(link.separate_results))
+            others = (w for w in link.router.cluster().workers if w.name != host.name)
+            host.core_sharers = 1 + sum(worker.cores == host.cores for worker in others)

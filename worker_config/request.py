@@ -1,0 +1,23 @@
+"""A message inside the worker. It shows monitors a summary, and never the caller's data."""
+
+from typing import Any
+
+from celery.worker.request import Request as CeleryRequest
+
+
+class Request(CeleryRequest):
+    def info(self, safe: bool = False) -> dict[str, Any]:
+        # Flower's worker page asks for the unsafe form, which holds the arguments themselves.
+        return super().info(safe=True)
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        if "exception" in fields:
+            # A predictor's error often quotes the row.
+            name = fields["exception"].partition("(")[0]
+            fields |= {"exception": f"{name} (the caller has the message)", "traceback": None}
+        super().send_event(type, **fields)
+
+    def cancel(self, pool: Any, *_: Any, **__: Any) -> None:
+        """A cold shutdown. A thread cannot be killed, but the process that it waits for can."""
+        if self.app.host:
+            self.app.host.stop()

@@ -1,0 +1,161 @@
+"""`celery -A tasks worker`: a stock Celery worker, unless its queue names a device."""
+
+import logging
+import sys
+import time
+from typing import Any, NoReturn
+
+from celery.apps.worker import Worker as CeleryWorker
+from celery.utils.nodenames import default_nodename
+from celery.utils.text import str_to_list
+from celery.worker.state import maybe_shutdown
+
+from batchwell import environment
+from batchwell.broker import names
+from batchwell.errors import BatchwellError, ConfigError
+from worker_config import devices, lanes, node_name
+from worker_config.heartbeat import Heartbeat
+from worker_config.host import Host
+
+logger = logging.getLogger("batchwell")
+logger.setLevel(logging.INFO)
+
+_CELERY_SETTINGS = {
+    "worker_disable_prefetch": False,
+    "worker_enable_prefetch_count_reduction": False,
+}
+_REPLICAS = "For more copies of a model on this device, set `replicas` in batchwell.toml."
+_IGNORED_FLAGS = {
+    "concurrency": ("-c", _REPLICAS),
+    "autoscale": ("--autoscale", _REPLICAS),
+    "max_tasks_per_child": ("--max-tasks-per-child", "Models stay loaded."),
+    "max_memory_per_child": ("--max-memory-per-child", "Models stay loaded."),
+}
+
+
+class Worker(CeleryWorker):
+    def __init__(self, hostname: str | None = None, **options: Any) -> None:
+        self._host: Host | None = None
+        self._notes: list[str] = []
+        try:
+            if queue := _device_queue(str_to_list(options.get("queues")) or []):
+                if hostname in (None, default_nodename(None)):
+                    hostname = node_name.claim(queue, self.app.urls.broker)
+                self._host = self.app.host = Host(default_nodename(hostname), queue)
+                options = self._fit(self._host, options)
+            super().__init__(hostname=hostname, **options)
+        except BatchwellError as error:
+            _refuse(error)
+
+    def setup_includes(self, includes: Any) -> None:
+        super().setup_includes(includes)
+        has_user_tasks = any(
+            not name.startswith(("celery.", "batchwell.")) for name in self.app.tasks
+        )
+        if self._host and has_user_tasks:
+            queues = self.app.amqp.queues
+            queues.select_add(queues[names.USER_TASKS])
+        elif not (self._host or has_user_tasks):
+            raise ConfigError(
+                "Name the worker's device as its queue: -Q gpu0, -Q gpu1 and so on, or -Q cpu. "
+                "For a queue with another name, set BATCHWELL_DEVICE too."
+            )
+
+    def start(self) -> None:
+        if self._host is None:
+            super().start()
+            return
+        self._heartbeat = Heartbeat(self._host, self.app.link)
+        try:
+            super().start()
+        finally:
+            self._host.stop()
+            self._heartbeat.stop()
+
+    def on_start(self) -> None:
+        """Runs before anything that takes work, answers a ping or says "ready"."""
+        super().on_start()
+        if self._host:
+            try:
+                self._load(self._host)
+            except BatchwellError as error:
+                logger.critical("%s", error)
+                raise SystemExit(1) from None
+
+    def on_consumer_ready(self, consumer: Any) -> None:
+        super().on_consumer_ready(consumer)
+        if host := self._host:
+            host.enter("ready")
+            self.timer.call_repeatedly(1.0, self._stop_if_a_model_is_lost, (host,))
+            served = ", ".join(
+                f"{name} ({precision})" if (precision := crew.report().precision) else name
+                for name, crew in host.crews.items()
+            )
+            logger.info("%s is ready on %s with %s.", host.name, host.device.label, served)
+
+    def on_close(self) -> None:
+        if self._host:
+            self._host.enter("stopping")
+        super().on_close()
+
+    def _fit(self, host: Host, options: dict[str, Any]) -> dict[str, Any]:
+        """The operator's options, with those that a model worker depends on put right."""
+        pool = getattr(options.get("pool_cls"), "__module__", "").rpartition(".")[2]
+        if pool in ("eventlet", "gevent"):
+            raise ConfigError(f"Leave out -P {pool}: the worker waits for its models on threads.")
+        if pool == "solo":
+            self._notes.append("-P solo is ignored: each model has a process of its own already.")
+        for option, (flag, why) in _IGNORED_FLAGS.items():
+            if options.get(option):
+                self._notes.append(f"{flag} is ignored. {why}")
+        self.app.conf.update(_CELERY_SETTINGS, result_expires=host.settings.retention_s)
+        self.app.steps["consumer"].add(lanes.BulkLanes)
+        queues = [*str_to_list(options["queues"]), *names.request_queues(host.queue, host.crews)]
+        chunks = sum(lanes.bulk_prefetch(host, model) for model in host.crews)
+        return (options | dict.fromkeys(_IGNORED_FLAGS)) | {
+            "queues": list(dict.fromkeys(queues)),
+            "pool": "threads",
+            "pool_cls": None,
+            # A thread for every message held, as each waits for its rows to come back.
+            "concurrency": lanes.REQUEST_PREFETCH + chunks,
+            "prefetch_multiplier": 1,
+            "task_events": True,
+            # With these, every worker would read every other's events, and wait for them at start.
+            "without_gossip": True,
+            "without_mingle": True,
+        }
+
+    def _load(self, host: Host) -> None:
+        self.consumer.initial_prefetch_count = lanes.REQUEST_PREFETCH
+        if host.device.label == "cpu" and host.queue != "cpu":
+            self._notes.append(f"No GPU is in use: {host.queue} runs on the CPU.")
+        for note in self._notes:
+            logger.warning("%s", note)
+        self._heartbeat.start()
+        logger.info("Loading %s on %s.", ", ".join(host.crews), host.device.name)
+        host.start()
+        while not host.is_loaded:
+            if host.load_error:
+                raise host.load_error
+            maybe_shutdown()
+            time.sleep(0.02)
+
+    def _stop_if_a_model_is_lost(self, host: Host) -> None:
+        if host.load_error:
+            logger.critical("%s", host.load_error)
+            raise SystemExit(1)
+
+
+def _device_queue(queues: list[str]) -> str | None:
+    named = [queue for queue in queues if devices.is_device_queue(queue)]
+    if len(named) > 1:
+        raise ConfigError(
+            f"A worker has one device. Start one for each of {', '.join(named)}, "
+            "or let `batchwell up` do it."
+        )
+    return next(iter(named or (queues if environment.variable("DEVICE") else ())), None)
+
+
+def _refuse(error: BatchwellError) -> NoReturn:
+    print(f"Error: {error}", file=sys.stderr)
+    raise SystemExit(2)
