@@ -49,11 +49,12 @@ class LocalCluster:
             for queue in self.queues:
                 services.append(self._celery(f"The worker for {queue}", "worker", "-Q", queue))
             pids = {worker.pid for worker in services}
+            children.wait_until(lambda: pids <= _ready_pids(app), self._children)
+            # Last, as Flower asks the workers for their queues only when it starts.
             if port := self._flower_port:
                 flags = (f"--port={port}", "--logging=warning")
                 services.append(self._celery("Flower", "flower", *flags))
                 children.wait_until(lambda: children.is_listening(port), self._children)
-            children.wait_until(lambda: pids <= _ready_pids(app), self._children)
             self._stack = stack.pop_all()
         return self
 

@@ -14,6 +14,7 @@ from batchwell import environment
 from batchwell.broker import names
 from batchwell.errors import BatchwellError, ConfigError
 from worker_config import devices, lanes, node_name
+from worker_config.consumer import Consumer
 from worker_config.heartbeat import Heartbeat
 from worker_config.host import Host
 
@@ -116,6 +117,7 @@ class Worker(CeleryWorker):
             "queues": list(dict.fromkeys(queues)),
             "pool": "threads",
             "pool_cls": None,
+            "consumer_cls": Consumer,
             # A thread for every message held, as each waits for its rows to come back.
             "concurrency": lanes.REQUEST_PREFETCH + chunks,
             "prefetch_multiplier": 1,
