@@ -1,0 +1,59 @@
+import os
+
+import pytest
+from harness import PROBE, new_site
+from hypothesis import HealthCheck, settings
+
+from client import children
+from client.local import private_redis
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+# No test may find the developer's own Redis, config or GPUs.
+for name in list(os.environ):
+    if name.startswith(("BATCHWELL_", "CELERY_", "FLOWER_", "OMP_")):
+        del os.environ[name]
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_redis():
+    """The Redis that `tasks.infer` uses in this process."""
+    port = children.free_port()
+    os.environ["BATCHWELL_REDIS_URL"] = url = f"redis://127.0.0.1:{port}/0"
+    with private_redis(port):
+        yield url
+
+
+@pytest.fixture(scope="session")
+def shared(own_redis, tmp_path_factory):
+    """Two workers, for tests that change nothing about them."""
+    with new_site(tmp_path_factory.mktemp("shared"), own_redis) as site:
+        site.configure(
+            f"""
+            default_model = "echo"
+            [models.echo]
+            predictor = "predictors:Echo"
+            [models.second]
+            predictor = "predictors:Scaled"
+            options = {{ scale = 2.0 }}
+            queues = ["gpu1"]
+            {PROBE}"""
+        )
+        site.workers("gpu0", "gpu1")
+        yield site
+
+
+@pytest.fixture
+def site(tmp_path):
+    """A Redis of the test's own, and no worker yet."""
+    with new_site(tmp_path) as site:
+        yield site

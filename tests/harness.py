@@ -1,0 +1,176 @@
+"""A private Redis, and the real commands run against it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+import redis
+
+from batchwell import Client
+from batchwell.store.presence import Presence
+from client import children
+from client.local import private_redis
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+PATIENCE_S = 90
+
+PROBE = """
+[models.probe]
+predictor = "predictors:Probe"
+chunk_rows = 8
+"""
+
+
+def until(condition, timeout=PATIENCE_S):
+    """The first true value of `condition`."""
+    ends = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < ends, f"still false after {timeout} s"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def program(name):
+    found = shutil.which(name, path=f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
+
+
+def column(outputs, name="row"):
+    return [output[name] for output in outputs]
+
+
+class Gate:
+    """Holds a Probe's micro-batches inside the model until the test opens it."""
+
+    def __init__(self, path):
+        self._path = path
+        self.params = {"gate": str(path)}
+
+    def await_arrival(self):
+        until(self._path.with_suffix(".reached").exists)
+
+    def open(self):
+        self._path.touch()
+
+
+class Site:
+    """A working directory, a Redis URL, and the processes started with them."""
+
+    def __init__(self, folder, url, stack):
+        self.folder, self.url, self._stack = folder, url, stack
+        self.redis = redis.Redis.from_url(url)
+        self.client = stack.enter_context(Client(url))
+        self._started = []
+        stack.callback(self._kill_all)
+        shutil.copy(ROOT / "tests/predictors.py", folder)
+        self.configure(PROBE)
+
+    def write(self, name, text):
+        (self.folder / name).write_text(textwrap.dedent(text))
+
+    def configure(self, text):
+        self.write("batchwell.toml", text)
+
+    def gate(self):
+        return Gate(self.folder / f"gate-{time.monotonic_ns()}")
+
+    def variables(self, **changes):
+        """This site's environment. None removes a variable."""
+        path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
+        variables = os.environ | {"BATCHWELL_REDIS_URL": self.url, "PATH": path} | changes
+        return {name: value for name, value in variables.items() if value is not None}
+
+    def start(self, *command, **variables):
+        log = self.folder / f"{len(self._started)}.log"
+        with log.open("wb") as output:
+            process = children.Child(
+                " ".join(map(str, command)),
+                command,
+                cwd=self.folder,
+                env=self.variables(**variables),
+                stdout=output,
+                stderr=subprocess.STDOUT,
+            )
+        process.log = log.read_text
+        self._started.append(process)
+        return process
+
+    def start_worker(self, queue="gpu0", *flags, app="tasks", **variables):
+        command = ["celery", "-A", app, "worker", "-Q", queue, *flags]
+        return self.start(*command, **{"PROBE_TAG": queue} | variables)
+
+    def worker(self, *arguments, **options):
+        return self.await_ready(self.start_worker(*arguments, **options))
+
+    def workers(self, *queues):
+        return [self.await_ready(worker) for worker in list(map(self.start_worker, queues))]
+
+    def await_ready(self, worker):
+        def is_ready():
+            worker.require_running()
+            report = self.report(worker)
+            return report and report.state == "ready"
+
+        until(is_ready)
+        time.sleep(0.06)  # The age at which a caller renews its view of the workers.
+        return worker
+
+    def reports(self):
+        return Presence(self.redis).read()[1]
+
+    def report(self, worker):
+        return next((report for report in self.reports() if report.pid == worker.pid), None)
+
+    def keys(self, *kinds):
+        """The keys that hold callers' work, or only those of these kinds."""
+        kinds = kinds or ("batchwell:payload:", "batchwell:record:", "celery-task-meta-")
+        return sorted(key for kind in kinds for key in self.redis.keys(f"{kind}*"))
+
+    def run(self, *command, timeout=PATIENCE_S, **variables):
+        return subprocess.run(
+            command,
+            cwd=self.folder,
+            env=self.variables(**variables),
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+
+    def python(self, script, **variables):
+        """What the script prints. It must end well, and say nothing on its way out."""
+        done = self.run(sys.executable, "-c", textwrap.dedent(script), **variables)
+        assert (done.returncode, done.stderr) == (0, "")
+        return done.stdout.strip()
+
+    def _kill_all(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+            print(f"--- {process.name}\n{process.log()[-4000:]}")
+
+
+@contextmanager
+def new_site(folder, url=None):
+    with ExitStack() as stack:
+        if url is None:
+            port = children.free_port()
+            stack.enter_context(private_redis(port))
+            url = f"redis://127.0.0.1:{port}/0"
+        yield Site(folder, url, stack)

@@ -1,0 +1,116 @@
+"""Small real predictors that report what they see, or misbehave on request."""
+
+import itertools
+import os
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from batchwell import InputError, Predictor
+
+
+def wait_at(gate):
+    Path(gate).with_suffix(".reached").touch()
+    while not Path(gate).exists():
+        time.sleep(0.01)
+
+
+class Echo(Predictor):
+    def predict(self, batch):
+        return batch
+
+
+class Scaled(Predictor):
+    example = np.zeros(2)
+
+    def __init__(self, scale):
+        self.scale = scale
+
+    def predict(self, batch, offset=0):
+        return np.asarray(batch) * self.scale + offset
+
+
+class TooLong(InputError):
+    pass
+
+
+class Probe(Predictor):
+    def __init__(self, load_gate=None):
+        self._load_gate = load_gate
+        self._calls = itertools.count()
+
+    def load(self, device):
+        self._device = device
+        if self._load_gate:
+            wait_at(self._load_gate)
+
+    def predict(self, batch, gate=None, sleep=0.0, returns=None, label=None):
+        if gate:
+            wait_at(gate)
+        time.sleep(sleep + len(batch) * float(os.environ.get("PROBE_ROW_S", 0)))
+        for row in batch:
+            _misbehave(row)
+        if returns:
+            return {"too few": batch[1:], "none": None, "objects": [object() for _ in batch]}[
+                returns
+            ]
+        torch = sys.modules.get("torch")
+        seen = {
+            "call": next(self._calls),
+            "size": len(batch),
+            "label": label,
+            "pid": os.getpid(),
+            "tag": os.environ.get("PROBE_TAG"),
+            "device": self._device,
+            "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
+            "threads": torch and torch.get_num_threads(),
+        }
+        return [seen | {"row": row} for row in batch]
+
+
+def _misbehave(row):
+    match row:
+        case "raise":
+            raise ValueError("cannot read a secret row")
+        case "refuse":
+            raise TooLong("this row is too long")
+        case "segfault":
+            os.kill(os.getpid(), 11)
+
+
+class TorchProbe(Probe):
+    def load(self, device):
+        import torch
+
+        super().load(device)
+        # Celery's own pool processes are daemonic, and may not have children.
+        assert len(list(torch.utils.data.DataLoader(range(4), num_workers=1))) == 4
+
+
+class Padded(Probe):
+    """Rows are texts, and cost their length. `prepare` waits at a gate named by a row."""
+
+    def prepare(self, batch):
+        for row in batch:
+            if row.startswith("/"):
+                wait_at(row)
+        return [row.upper() for row in batch]
+
+    def cost(self, row):
+        return len(row)
+
+
+class FailsToLoad(Echo):
+    def load(self, device):
+        raise FileNotFoundError("weights.bin is missing")
+
+
+class DiesLoading(Echo):
+    def load(self, device):
+        os._exit(7)
+
+
+class FailsToWarm(Probe):
+    example = "raise"

@@ -1,0 +1,90 @@
+import json
+import signal
+import socket
+
+import psutil
+import pytest
+from harness import column, is_gone, until
+
+import batchwell
+from client import children
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_up_runs_everything_and_leaves_nothing(site, number):
+    site.write("tasks.py", "raise SystemExit('the application has its own tasks.py')")
+    redis_port, flower_port = children.free_port(), children.free_port()
+    ports = [f"--redis-port={redis_port}", f"--flower-port={flower_port}"]
+    up = site.start("batchwell", "up", *ports, BATCHWELL_REDIS_URL=None, TMPDIR=str(site.folder))
+    until(lambda: up.require_running() or "Flower: http" in up.log())
+    url = f"redis://127.0.0.1:{redis_port}/0"
+    assert f"export BATCHWELL_REDIS_URL={url}" in up.log()
+    assert children.is_listening(flower_port)
+    with batchwell.Client(url) as client:
+        assert column(client.infer([1] * 20, timeout=60)) == [1] * 20
+    family = psutil.Process(up.pid).children(recursive=True)
+    assert len(family) == 4
+    up.send_signal(number)
+    if number == signal.SIGKILL:
+        until(lambda: all(is_gone(process.pid) for process in family))
+        return
+    assert up.wait(60) == 0
+    assert all(is_gone(process.pid) for process in family)
+    assert not list(site.folder.glob("batchwell-*"))
+    assert "Traceback" not in up.log()
+
+
+def test_up_uses_the_configured_redis_and_leaves_it_running(site):
+    up = site.start("batchwell", "up", "--no-flower", "-Q", "gpu0,cpu")
+    until(lambda: up.require_running() or "Ready:" in up.log())
+    assert {report.queue for report in site.reports()} == {"gpu0", "cpu"}
+    children.stop([up])
+    assert site.reports() == []
+
+
+def test_up_ends_with_a_worker_that_cannot_load(site):
+    site.configure('[models.broken]\npredictor = "predictors:FailsToLoad"')
+    done = site.run("batchwell", "up", "--no-flower")
+    assert done.returncode == 1
+    assert "weights.bin is missing" in done.stderr
+    assert done.stderr.endswith("Error: The worker for gpu0 ended with exit status 1.\n")
+
+
+def test_up_refuses_a_port_in_use(site):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        done = site.run("batchwell", "up", f"--flower-port={port}")
+    assert (done.returncode, done.stderr) == (1, f"Error: Port {port} is in use. Choose another.\n")
+
+
+def test_status_and_doctor_describe_the_cluster(site):
+    assert "No worker is up" in site.run("batchwell", "status").stdout
+    worker = site.worker("gpu0", "-n", "[red]one@here")
+    site.client.infer([1] * 20, timeout=60)
+    site.client.infer([1], timeout=60)
+    site.client.submit([1], queue="gpu3")
+    until(lambda: site.report(worker).models["probe"].requests)
+
+    status = json.loads(site.run("batchwell", "status", "--json").stdout)
+    (found,) = status["workers"]
+    assert (found["state"], found["device"]) == ("ready", "cpu")
+    assert found["versions"]["batchwell"] == batchwell.__version__
+    model = found["models"]["probe"]
+    assert (model["rows"], model["requests"], model["chunks"]) == (21, 1, 3)
+    assert model["rows_per_s"] > 0
+    assert status["queues"] == {"gpu0": 0, "gpu3": 1}
+    assert "[red]one@here  ready  gpu0" in site.run("batchwell", "status").stdout
+
+    site.redis.config_set("maxmemory-policy", "allkeys-lru")
+    doctor = site.run("batchwell", "doctor")
+    assert doctor.returncode == 0
+    for finding in (
+        "is ready with probe",
+        "No worker reads gpu3",
+        "allkeys-lru",
+        "appendonly is off",
+    ):
+        assert finding in doctor.stdout
+    site.configure("default_modle = 'x'")
+    doctor = site.run("batchwell", "doctor")
+    assert (doctor.returncode, "Did you mean 'default_model'" in doctor.stdout) == (1, True)

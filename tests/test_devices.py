@@ -1,0 +1,39 @@
+import pytest
+
+from batchwell import ConfigError
+from worker_config.devices import Gpu, choose
+
+GPUS = [Gpu(number, f"GPU-{number}abc", f"Card {number}") for number in range(3)]
+
+
+def chosen(index, visible=None, gpus=GPUS, insist=False):
+    variables = {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
+    device = choose(index, gpus, variables, insist)
+    return device.torch_name, device.variables["CUDA_VISIBLE_DEVICES"]
+
+
+@pytest.mark.parametrize(
+    ("index", "visible", "entry"),
+    [
+        (1, None, "1"),
+        (0, "2,0", "2"),
+        (1, "2, 0", "0"),
+        (0, "GPU-1a", "GPU-1a"),
+        (1, "MIG-a,MIG-b", "MIG-b"),
+    ],
+)
+def test_a_queue_means_that_entry_of_the_visible_devices(index, visible, entry):
+    assert chosen(index, visible) == ("cuda:0", entry)
+
+
+@pytest.mark.parametrize(("visible", "gpus"), [(None, []), ("", GPUS), ("-1", GPUS)])
+def test_with_no_gpu_at_all_it_means_the_cpu(visible, gpus):
+    assert chosen(3, visible, gpus) == ("cpu", "")
+    with pytest.raises(ConfigError, match="none is visible"):
+        chosen(0, visible, gpus, insist=True)
+
+
+@pytest.mark.parametrize(("index", "visible"), [(3, None), (1, "2"), (1, "0,-1,2"), (0, "7")])
+def test_a_missing_gpu_on_a_host_with_gpus_is_an_error(index, visible):
+    with pytest.raises(ConfigError, match=r"no (such )?GPU"):
+        chosen(index, visible)
