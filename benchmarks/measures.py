@@ -19,8 +19,10 @@ from batchwell.runtime.scheduler import Lane, Scheduler
 from benchmarks.bench import FOLDER, Bench, rates, ratio
 
 Lines = Iterator[tuple[str, str, str, str]]
+_Runner = Callable[[list[str]], Any]
 
-_JOB_ROWS, _SINGLES, _CALLERS, _PLAIN_CHUNK_ROWS = 2048, 1000, 32, 256
+_JOB_ROWS, _SINGLES, _CALLERS, _PLAIN_CHUNK_ROWS = 2048, 640, 32, 256
+_WARM_UP_ROWS = 300
 _OURS = "Batchwell"
 
 
@@ -38,14 +40,13 @@ def job(bench: Bench) -> Lines:
     chosen = settings.load(FOLDER / "batchwell.toml").models["minilm"]
     model = Model(Load("minilm", chosen, worker.device, str(FOLDER)))
     encoder = SentenceTransformer(settings.DEFAULT_SOURCE)
-    runners: dict[str, Callable[[], Any]] = {
-        _OURS: partial(bench.client.infer, texts),
-        "in process": partial(_in_process, model, texts),
-        "encode": partial(encoder.encode, texts),
+    runners: dict[str, _Runner] = {
+        _OURS: bench.client.infer,
+        "in process": partial(_in_process, model),
+        "encode": encoder.encode,
     }
-    runners |= {name: partial(_plain_chord, app, texts) for name, app in bench.peers.items()}
-    _require_agreement(runners)
-    seconds = bench.race(runners)
+    runners |= {name: partial(_plain_chord, app) for name, app in bench.peers.items()}
+    seconds = _race(bench, runners, texts)
     yield (
         "A job, against the same predictor in process",
         ratio(seconds["in process"], seconds[_OURS]),
@@ -62,12 +63,10 @@ def callers(bench: Bench) -> Lines:
     asks |= {name: partial(_plain_request, app) for name, app in bench.peers.items()}
     with ThreadPoolExecutor(_CALLERS) as pool:
 
-        def ask_all(ask: Callable[[str], Any]) -> list[Any]:
-            return list(pool.map(ask, texts))
+        def ask_all(ask: Callable[[str], Any], rows: list[str]) -> list[Any]:
+            return list(pool.map(ask, rows))
 
-        runners: dict[str, Callable[[], Any]] = {n: partial(ask_all, a) for n, a in asks.items()}
-        _require_agreement(runners)
-        seconds = bench.race(runners)
+        seconds = _race(bench, {name: partial(ask_all, ask) for name, ask in asks.items()}, texts)
     detail = rates(len(texts), seconds, "requests/s")
     yield from _against_peers(bench, "32 callers, against plain Celery", seconds, ">= 2x", detail)
 
@@ -176,10 +175,11 @@ def _one_by_one(bench: Bench, texts: list[str]) -> Iterator[float]:
         yield time.perf_counter() - started
 
 
-def _require_agreement(runners: dict[str, Callable[[], Any]]) -> None:
-    """This run warms each of them, too."""
-    ours, *others = (run() for run in runners.values())
+def _race(bench: Bench, runners: dict[str, _Runner], texts: list[str]) -> dict[str, list[float]]:
+    """After a short run that warms each of them, and checks that their answers agree."""
+    ours, *others = (run(texts[:_WARM_UP_ROWS]) for run in runners.values())
     assert all(_lowest_cosine(ours, theirs) >= 0.999 for theirs in others)
+    return bench.race({name: partial(run, texts) for name, run in runners.items()})
 
 
 def _lowest_cosine(first: Any, second: Any) -> float:

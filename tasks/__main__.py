@@ -4,4 +4,4 @@ import sys
 
 from tasks import app
 
-app.start(sys.argv[1:])
+sys.exit(app.start(sys.argv[1:]))

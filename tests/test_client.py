@@ -104,7 +104,7 @@ def test_it_is_harmless_in_an_application_with_its_own_celery_and_names(site):
         with Client({site.url!r}) as client:
             print([len(client.infer([1] * rows, timeout=60)) for rows in (1, 50)])
         print(celery.current_app.main, tasks.add.delay(1, 2).get(), tasks.app.conf.broker_url)
-        print([name for name in tasks.app.tasks if "batchwell" in name], tasks.app.conf.accept_content)
+        print([t for t in tasks.app.tasks if "batchwell" in t], tasks.app.conf.accept_content)
     """
     theirs = {"BATCHWELL_REDIS_URL": None, "CELERY_BROKER_URL": "memory://"}
     lines = site.python(script, **theirs).splitlines()

@@ -33,7 +33,7 @@ def test_flower_shows_busy_workers_queues_and_summaries_and_no_data(site):
         site.client.infer(["raise"], timeout=60)
     job = site.client.submit(["secret"] * 36, params=gate.params | {"label": "secret"})
     gate.await_arrival()
-    until(lambda: api("workers?refresh=1").get(name, {}).get("active"))
+    until(lambda: api(f"workers?refresh=1&workername={name}")[name].get("active"))
     until(lambda: api("workers?status=1")[name])
     depths = {queue["name"]: queue["messages"] for queue in api("queues/length")["active_queues"]}
     assert (depths["gpu0"], depths["batchwell.bulk.probe"]) == (0, 3)

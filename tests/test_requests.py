@@ -70,7 +70,7 @@ def test_a_large_array_travels_by_reference_and_is_freed(shared):
     np.testing.assert_array_equal(result.get(timeout=60), sent, strict=True)
     assert shared.redis.strlen(f"celery-task-meta-{result.id}") < 1000
     until(lambda: len(set(shared.keys("batchwell:payload:")) - before) == 1)
-    assert all(shared.redis.ttl(key) > 0 for key in shared.keys())
+    assert all(shared.redis.ttl(key) > 0 for key in shared.keys())  # noqa: SIM118
     result.forget()
     assert set(shared.keys("batchwell:payload:")) <= before
 

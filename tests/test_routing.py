@@ -1,3 +1,4 @@
+import time
 from collections import Counter
 
 import pytest
@@ -21,24 +22,16 @@ def test_a_model_is_sent_only_where_it_is_served(shared):
         shared.client.infer([1], "second", queue="gpu0")
 
 
-def test_requests_avoid_the_queue_with_the_longer_wait(site):
-    workers = site.workers("gpu0", "gpu1")
-    for busy, free in (workers, workers[::-1]):
-        gate, queue = site.gate(), site.report(busy).queue
-        for worker in workers:
-            site.client.infer([1], params={"sleep": 0.05}, queue=site.report(worker).queue)
-        held = [site.client.submit([1] * 8, params=gate.params, queue=queue) for _ in range(10)]
-        until(
-            lambda: (
-                site.report(busy).wait_s > 20 * site.report(free).models["probe"].seconds_per_row
-            )
-        )
-        site.client.infer([1], queue=site.report(free).queue, params={"sleep": 0.06})
-        tags = {site.client.infer([1], timeout=20)[0]["tag"] for _ in range(10)}
-        assert tags == {site.report(free).queue}
-        gate.open()
-        for job in held:
-            job.get(60)
+@pytest.mark.parametrize(("busy", "free"), [("gpu0", "gpu1"), ("gpu1", "gpu0")])
+def test_requests_avoid_the_queue_with_the_longer_wait(site, busy, free):
+    worker, _ = site.workers(busy, free)
+    gate = site.gate()
+    held = [site.client.submit([1] * 8, params=gate.params, queue=busy) for _ in range(40)]
+    until(lambda: site.report(worker).wait_s > 3)
+    time.sleep(0.06)
+    assert {site.client.infer([1], timeout=20)[0]["tag"] for _ in range(10)} == {free}
+    gate.open()
+    assert {job.get(60)[0]["tag"] for job in held} == {busy}
 
 
 def test_a_job_is_spread_in_proportion_to_speed(site):
@@ -62,7 +55,7 @@ def test_work_sent_before_any_worker_is_done_once_one_starts(site):
     assert max(column(job.get(), "size")) < 50
     with pytest.raises(UnknownModelError):
         unknown.get(60)
-    with pytest.raises(ResultTimeoutError, match="No live worker serves .* on queue 'gpu1'"):
+    with pytest.raises(ResultTimeoutError, match=r"No live worker serves .* on queue 'gpu1'"):
         pinned.get(0.1)
     site.worker("gpu1")
     assert column(pinned.get(60), "tag") == ["gpu1"]

@@ -101,7 +101,7 @@ class Worker(CeleryWorker):
 
     def _fit(self, host: Host, options: dict[str, Any]) -> dict[str, Any]:
         """The operator's options, with those that a model worker depends on put right."""
-        pool = getattr(options.get("pool_cls"), "__module__", "").rpartition(".")[2]
+        pool = getattr(options.get("pool"), "__module__", "").rpartition(".")[2]
         if pool in ("eventlet", "gevent"):
             raise ConfigError(f"Leave out -P {pool}: the worker waits for its models on threads.")
         if pool == "solo":
