@@ -2,6 +2,7 @@
 
 import sys
 
-from tasks import app
+from celery.bin.celery import celery
 
-sys.exit(app.start(sys.argv[1:]))
+# Python has imported this package by now, so Celery's search finds it first.
+celery(["--app", "tasks", *sys.argv[1:]])
