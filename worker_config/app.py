@@ -20,7 +20,7 @@ class WorkerApp(App):
 
     def __init__(self, main: str, **options: Any) -> None:
         super().__init__(main, **options)
-        _keep_flower_on_loopback()
+        _set_flowers_defaults()
 
     @cached_property
     def Worker(self) -> Any:
@@ -45,8 +45,9 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _keep_flower_on_loopback() -> None:
-    """Flower's default is every interface. It reads its flags and variables after this."""
-    flower = sys.modules.get("flower.options")
-    if flower and not flower.options.address:
-        flower.options.address = "127.0.0.1"
+def _set_flowers_defaults() -> None:
+    """Flower reads its flags and variables after this, so they still decide."""
+    if flower := sys.modules.get("flower.options"):
+        # Its own defaults are every interface, and a table without our summaries.
+        flower.options.address = flower.options.address or "127.0.0.1"
+        flower.options.tasks_columns = "name,uuid,state,args,received,runtime,worker"
