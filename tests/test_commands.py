@@ -24,6 +24,8 @@ def test_up_runs_everything_and_leaves_nothing(site, number):
         assert column(client.infer([1] * 20, timeout=60)) == [1] * 20
     family = psutil.Process(up.pid).children(recursive=True)
     assert len(family) == 4
+    sockets = [found for process in family for found in process.net_connections()]
+    assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     up.send_signal(number)
     if number == signal.SIGKILL:
         until(lambda: all(is_gone(process.pid) for process in family))

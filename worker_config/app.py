@@ -20,7 +20,7 @@ class WorkerApp(App):
 
     def __init__(self, main: str, **options: Any) -> None:
         super().__init__(main, **options)
-        _set_flowers_defaults()
+        set_flowers_defaults()
 
     @cached_property
     def Worker(self) -> Any:
@@ -45,7 +45,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _set_flowers_defaults() -> None:
+def set_flowers_defaults() -> None:
     """Flower reads its flags and variables after this, so they still decide."""
     if flower := sys.modules.get("flower.options"):
         # Its own defaults are every interface, and a table without our summaries.
