@@ -11,7 +11,8 @@ demo: setup
 
 test: setup
 	-@scripts/ensure-program docker-compose
-	$(BIN)/pytest --numprocesses 3 --dist loadfile
+	-@scripts/ensure-program valkey-server
+	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .

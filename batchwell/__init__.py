@@ -7,8 +7,10 @@ from batchwell.errors import (
     ConfigError,
     DeadlineError,
     InputError,
+    LimitError,
     LostError,
     ModelLoadError,
+    OverloadedError,
     PredictorError,
     RedisUnavailableError,
     ResultTimeoutError,
@@ -16,6 +18,7 @@ from batchwell.errors import (
     UnknownModelError,
     WireError,
 )
+from batchwell.partial import PartialResult
 from batchwell.predictor import Predictor
 from batchwell.store.records import Progress
 from batchwell.version import __version__
@@ -28,8 +31,11 @@ __all__ = [
     "DeadlineError",
     "InputError",
     "Job",
+    "LimitError",
     "LostError",
     "ModelLoadError",
+    "OverloadedError",
+    "PartialResult",
     "Predictor",
     "PredictorError",
     "Progress",

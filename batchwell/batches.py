@@ -89,6 +89,12 @@ def count(batch: Batch) -> int:
     return len(next(iter(batch.values())) if isinstance(batch, dict) else batch)
 
 
+def array_bytes(batch: Batch) -> int:
+    """The least that the batch will weigh, found without reading its rows."""
+    columns = batch.values() if isinstance(batch, dict) else [batch]
+    return sum(column.nbytes for column in columns if isinstance(column, np.ndarray))
+
+
 def rows(batch: Batch) -> Iterator[Any]:
     """Each row by itself. A row of named columns is a dict."""
     if isinstance(batch, dict):

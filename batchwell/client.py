@@ -8,8 +8,10 @@ from typing import Any, Self
 from celery import states
 from celery.loaders.app import AppLoader
 
-from batchwell.broker import dispatch, waiting
+from batchwell.broker import dispatch
 from batchwell.broker.app import App
+from batchwell.broker.waiting import Meta, Wait
+from batchwell.broker.watch import Watch
 from batchwell.errors import RedisUnavailableError
 from batchwell.store.records import Progress
 
@@ -21,31 +23,29 @@ class Job:
 
     def __init__(self, app: App, id: str) -> None:
         self._app = app
+        self._watch = Watch(app, id, is_known=True)
         self.id = id
 
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
 
     def progress(self) -> Progress:
-        return waiting.progress(self._app, self.id)
+        return self._watch.progress()
 
     def get(self, timeout: float | None = None) -> Any:
         """The outputs, in row order. After a timeout the work goes on, and you may ask again."""
-        return self._open(waiting.Wait(self._app, self.id, timeout).block())
+        return _outputs(Wait(self._app, self._watch, timeout).block())
 
     async def aget(self, timeout: float | None = None) -> Any:
-        meta = await waiting.Wait(self._app, self.id, timeout).in_asyncio()
-        return await asyncio.to_thread(self._open, meta)
+        return _outputs(await Wait(self._app, self._watch, timeout).in_asyncio())
+
+    def cancel(self) -> bool:
+        """Stop the work and free its rows. False if it had succeeded or failed already."""
+        return self._app.backend.cancel(self.id)
 
     def forget(self) -> None:
         """Free the result in Redis now, ahead of its expiry."""
         self._app.backend.forget(self.id)
-
-    def _open(self, meta: waiting.Meta) -> Any:
-        outcome = self._app.backend.meta_from_decoded(meta)["result"]
-        if meta["status"] != states.SUCCESS:
-            raise outcome
-        return outcome
 
 
 class Client:
@@ -65,9 +65,10 @@ class Client:
         *,
         timeout: float | None = None,
         queue: str | None = None,
+        partial: bool = False,
     ) -> Any:
         """The outputs for a batch of any size. Nothing stays in Redis, even after a timeout."""
-        job = self.submit(batch, model, params, queue=queue)
+        job = self.submit(batch, model, params, queue=queue, partial=partial)
         try:
             return job.get(timeout)
         finally:
@@ -81,8 +82,11 @@ class Client:
         *,
         timeout: float | None = None,
         queue: str | None = None,
+        partial: bool = False,
     ) -> Any:
-        job = await asyncio.to_thread(self.submit, batch, model, params, queue=queue)
+        job = await asyncio.to_thread(
+            self.submit, batch, model, params, queue=queue, partial=partial
+        )
         try:
             return await job.aget(timeout)
         finally:
@@ -95,10 +99,11 @@ class Client:
         params: _Params = None,
         *,
         queue: str | None = None,
-        expires: dispatch.Expiry = None,
+        expires: dispatch.Moment = None,
+        partial: bool = False,
     ) -> Job:
         """Send a batch without waiting. Its result is kept for the workers' `retention_s`."""
-        id = dispatch.send(self._app, batch, model, params, queue=queue, expires=expires)
+        id = dispatch.send(self._app, batch, model, params, partial, queue=queue, expires=expires)
         return Job(self._app, id)
 
     def job(self, id: str) -> Job:
@@ -128,6 +133,12 @@ class _NoConfigModule(AppLoader):
 
     def read_configuration(self, env: str = "") -> None:
         return None
+
+
+def _outputs(meta: Meta) -> Any:
+    if meta["status"] != states.SUCCESS:
+        raise meta["result"]
+    return meta["result"]
 
 
 def _discard(job: Job) -> None:

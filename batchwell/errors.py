@@ -25,6 +25,22 @@ class UnknownIdError(InputError):
     """Nothing was sent under this id, or it has expired."""
 
 
+class LimitError(InputError):
+    """The batch is beyond a limit, and sending it again will not help."""
+
+
+class OverloadedError(BatchwellError):
+    """There is no room for the work just now. It may be sent again after `retry_after_s`."""
+
+    retry_after_s: float = 5.0
+
+    @classmethod
+    def after(cls, seconds: float, cause: str) -> "OverloadedError":
+        error = cls(f"{cause} Try again in {seconds:.0f} s.")
+        error.retry_after_s = seconds
+        return error
+
+
 class ResultTimeoutError(BatchwellError, celery.exceptions.TimeoutError, TimeoutError):
     """The caller stopped waiting. The message says what the work is waiting for."""
 
@@ -34,7 +50,7 @@ class CancelledError(BatchwellError, celery.exceptions.TaskRevokedError):
 
 
 class DeadlineError(CancelledError):
-    """The work's deadline passed before the model got to it."""
+    """The work's deadline passed before it was done."""
 
 
 # The model's author must act.

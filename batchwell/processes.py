@@ -1,8 +1,10 @@
-"""Ties a child process's life to its parent's."""
+"""How child processes end."""
 
 import ctypes
+import os
 import signal
 import sys
+from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -18,3 +20,10 @@ def how_it_ended(returncode: int) -> str:
     if returncode >= 0:
         return f"exit status {returncode}"
     return f"signal {-returncode}, {signal.strsignal(-returncode)}"
+
+
+def exit_now(status: int) -> NoReturn:
+    """Leave without waiting for other threads, such as a predictor's own."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,4 +1,4 @@
-"""batchwell.toml: the models that workers serve. Callers never read it."""
+"""batchwell.toml: the models that workers serve. Callers never read the file."""
 
 import re
 import tomllib
@@ -12,7 +12,6 @@ from batchwell import environment
 from batchwell.errors import ConfigError, suggest
 
 DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
-DEFAULT_RETENTION_S = 24 * 60 * 60
 
 # Each kind's predictor, by name: only a predictor process may import it.
 KINDS = {"embed": "batchwell.kinds.embed:Embedder"}
@@ -32,6 +31,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     max_batch_rows: _Positive | None = None
     max_batch_tokens: _Positive | None = None
     chunk_rows: _Positive = 256
+    timeout_s: Annotated[float, Meta(gt=0)] = 300
 
     def __post_init__(self) -> None:
         if (self.kind is None) == (self.predictor is None):
@@ -49,15 +49,29 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         return self.queues is None or queue in self.queues
 
 
-class Settings(Struct, frozen=True, kw_only=True):
+class Terms(Struct, frozen=True, kw_only=True):
+    """The settings that callers keep to, and so learn from the workers."""
+
+    retention_s: _Positive = 24 * 60 * 60
+    lease_s: Annotated[float, Meta(ge=2, le=3600)] = 15
+    max_rows: _Positive = 50_000_000
+    max_batch_bytes: _Positive = 16 * 2**30
+    max_waiting: _Positive = 100_000
+    max_redis_bytes: _Positive | None = None
+
+
+class Settings(Terms, frozen=True, kw_only=True):
     default_model: str | None = None
-    retention_s: _Positive = DEFAULT_RETENTION_S
     models: dict[str, ModelSettings] = {}
 
     def __post_init__(self) -> None:
         name = self.default_model
         if name is not None and name not in self.models:
             raise ValueError(f"unknown default_model {name!r}. {suggest(name, self.models)}")
+
+    @property
+    def terms(self) -> Terms:
+        return Terms(**{name: getattr(self, name) for name in Terms.__struct_fields__})
 
 
 def config_path() -> Path | None:

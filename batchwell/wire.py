@@ -9,9 +9,10 @@ the tree, aligned, so that reading an array copies nothing.
 import datetime
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from enum import IntEnum
+from itertools import chain
 from typing import Any
 from uuid import UUID
 
@@ -21,15 +22,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.batches import as_array
-from batchwell.errors import BatchwellError, InputError, WireError
+from batchwell.errors import BatchwellError, InputError, LimitError, WireError
 
 MAGIC = b"BW"
 VERSION = 1
+MAX_NESTING = 100
 
 Buffer = bytes | bytearray | memoryview
 
 _PREFIX = struct.Struct("<2sHI")
 _ALIGNMENT = 16
+# An array with no bytes can claim any shape, and whoever walks its rows would pay for that.
+_MAX_EMPTY_ITEMS = 2**24
+_CONTAINERS = (list, tuple, dict)
 _RAW_KINDS = "biufcmMSU"
 
 
@@ -40,11 +45,24 @@ class Reference(msgspec.Struct, frozen=True, array_like=True):
     size: int
 
 
+class RowError(msgspec.Struct, frozen=True, array_like=True, order=True):
+    row: int
+    kind: str
+    """The name of a class in `errors`."""
+    message: str
+
+
 class Parcel(msgspec.Struct, frozen=True, array_like=True):
     """A batch that stays encoded on its way: runs of rows, each inline or by reference."""
 
     rows: int
     parts: list[bytes | Reference]
+    errors: list[RowError] | None = None
+    """The rows that the parts leave out, if the caller asked for a partial result."""
+
+    @property
+    def size(self) -> int:
+        return sum(part.size if isinstance(part, Reference) else len(part) for part in self.parts)
 
     def __repr__(self) -> str:
         # Celery puts a result's repr in events and logs.
@@ -79,9 +97,25 @@ def dumps(value: Any) -> bytes:
     except BatchwellError:
         raise
     except (ValueError, RecursionError) as error:
-        raise InputError(f"A value is too large, too deep, or holds itself: {error}") from None
+        raise LimitError(f"A value is too large, too deep, or holds itself: {error}") from None
     head = _PREFIX.pack(MAGIC, VERSION, len(tree))
     return b"".join([head, tree, _padding(len(head) + len(tree)), *writer.buffers])
+
+
+def dumps_from_caller(value: Any) -> bytes:
+    """Also refuses nesting that would overflow the stack of whatever walks the value next."""
+    data, level = dumps(value), [value]
+    for _ in range(MAX_NESTING + 1):
+        if not any(issubclass(kind, _CONTAINERS) for kind in set(map(type, level))):
+            return data
+        level = list(chain.from_iterable(map(_contents, level)))
+    raise LimitError(f"Lists and dicts may be nested {MAX_NESTING} deep, and no deeper.")
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    return value.values() if isinstance(value, dict) else ()
 
 
 def loads(data: Buffer) -> Any:
@@ -153,6 +187,7 @@ class _Writer:
 class _Reader:
     def __init__(self, arrays: memoryview) -> None:
         self._arrays = arrays
+        self._offset = 0
 
     def restore(self, code: int, data: bytes) -> Any:
         if code == _Code.PARCEL:
@@ -166,7 +201,12 @@ class _Reader:
     def _array(self, header: bytes) -> NDArray[Any]:
         name, shape, offset = msgspec.msgpack.decode(header, type=tuple[str, list[int], int])
         dtype = np.dtype(name)
-        if dtype.kind not in _RAW_KINDS or min([offset, *shape]) < 0:
+        # No two arrays share bytes, so copying them all costs no more than was sent.
+        if dtype.kind not in _RAW_KINDS or min([offset - self._offset, *shape]) < 0:
             raise ValueError("an array's header is invalid")
         # A view, so a header that claims more than was sent fails without allocating.
-        return np.frombuffer(self._arrays, dtype, math.prod(shape), offset).reshape(shape)
+        array = np.frombuffer(self._arrays, dtype, math.prod(shape), offset).reshape(shape)
+        if not array.nbytes and math.prod(filter(None, shape)) > _MAX_EMPTY_ITEMS:
+            raise ValueError("an empty array's shape is too large")
+        self._offset = offset + array.nbytes
+        return array

@@ -108,8 +108,6 @@ def latency(bench: Bench) -> Lines:
         busy += _one_by_one(bench, sample)
         assert filler.progress().state == "pending", "the job ended too soon to fill the worker"
         filler.forget()
-        while any(bench.app.link.router.depths(["batchwell.bulk.minilm"]).values()):
-            time.sleep(0.05)
         bench.client.infer(texts[:300])  # A job behind it, so the worker is idle after this.
     idle_ms, busy_ms = (np.percentile(seconds, 95) * 1e3 for seconds in (idle, busy))
     yield (

@@ -1,6 +1,9 @@
 """Models that cost nothing, for measuring the service around them."""
 
+import time
 from typing import Any
+
+import numpy as np
 
 from batchwell import Predictor
 
@@ -13,3 +16,18 @@ class Corners(Predictor):
 class Echo(Predictor):
     def predict(self, batch: Any, **params: Any) -> Any:
         return batch
+
+
+class Known(Predictor):
+    """Each row is an integer, and its output tells which. A negative one is an error."""
+
+    def predict(self, batch: Any, row_s: float = 0.0, **params: Any) -> Any:
+        time.sleep(row_s * len(batch))
+        if min(batch) < 0:
+            raise ValueError("a negative row")
+        return known_answers(batch)
+
+
+def known_answers(rows: Any) -> Any:
+    """Wide enough that a request's outputs travel inline or by reference, depending on its size."""
+    return np.asarray(rows)[:, None] * np.arange(1, 257)

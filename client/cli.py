@@ -11,7 +11,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from batchwell import __version__, environment
+from batchwell import Client, __version__, environment
+from batchwell.address import DEFAULT_URL, Address
 from batchwell.broker.app import App
 from batchwell.errors import BatchwellError, ConfigError
 from client import children
@@ -78,8 +79,8 @@ def up(
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt), LocalCluster(url, queues, redis_port, flower_port) as cluster:
-        console.print(f"Ready: {', '.join(cluster.queues)} on {environment.redacted(cluster.url)}")
-        if not url and cluster.url != environment.DEFAULT_REDIS_URL:
+        console.print(f"Ready: {', '.join(cluster.queues)} on {Address.parse(cluster.url)}")
+        if not url and cluster.url != DEFAULT_URL:
             console.print(f"Callers need: export BATCHWELL_REDIS_URL={cluster.url}")
         if flower_port:
             console.print(f"Flower: http://{children.LOOPBACK}:{flower_port}")
@@ -104,6 +105,16 @@ def status(
         print(json.dumps(found, indent=2))
     else:
         report.show(found, console)
+
+
+@cli.command()
+def cancel(id: Annotated[str, typer.Argument(help="From infer.delay, submit or Flower.")]) -> None:
+    """Stop a request or job, and free its rows. No worker need be up."""
+    with Client() as client:
+        job = client.job(id)
+        if not job.cancel():
+            raise BatchwellError(f"{id} has ended already: it is {job.progress().state}.")
+    console.print(f"Cancelled {id}.")
 
 
 @cli.command()

@@ -9,7 +9,6 @@ import redis
 from batchwell import __version__, settings
 from batchwell.broker import names
 from batchwell.broker.app import App
-from batchwell.environment import redacted
 from batchwell.errors import BatchwellError, RedisUnavailableError
 from client import local, status
 from worker_config import devices
@@ -64,11 +63,8 @@ def _config() -> Iterator[Finding]:
 
 def _cluster() -> Iterator[Finding]:
     with App("batchwell") as app, app.link.reaching():
-        for url, server in {
-            app.urls.broker: app.link.redis,
-            app.urls.results: app.link.results,
-        }.items():
-            yield from _redis(server, redacted(url))
+        for server in {s.address: s for s in (app.link.redis, app.link.results)}.values():
+            yield from _redis(server, str(server.address))
         yield from _workers(app)
 
 
@@ -93,6 +89,10 @@ def _redis(server: redis.Redis, url: str) -> Iterator[Finding]:
     if limit and info["used_memory"] > limit * _NEARLY_FULL:
         share = info["used_memory"] / limit
         yield Finding("warning", f"Redis has used {share:.0%} of its maxmemory. Raise the limit.")
+    if "err" in (info.get("aof_last_write_status"), info.get("rdb_last_bgsave_status")):
+        yield Finding("problem", "Redis cannot write to its disk, and so takes no work. Free some.")
+    if info.get("evicted_keys"):
+        yield Finding("warning", f"Redis has evicted {info['evicted_keys']:,} keys since it began.")
     if not info.get("aof_enabled"):
         yield Finding("warning", "appendonly is off: a restart of Redis loses work. Set it to yes.")
 

@@ -99,17 +99,17 @@ def find_redis_server() -> str | None:
 
 
 @contextmanager
-def private_redis(port: int) -> Iterator[Child]:
-    """On loopback, and with nothing kept on disk."""
-    program = find_redis_server()
+def private_redis(port: int, *flags: str, program: str | None = None) -> Iterator[Child]:
+    """On loopback, and with nothing kept on disk unless `flags` say otherwise."""
+    program = program or find_redis_server()
     if program is None:
         raise ConfigError(
             f"redis-server is not installed. {INSTALL_REDIS}, or set BATCHWELL_REDIS_URL."
         )
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
         log = Path(folder, "log")
-        flags = ["--bind", LOOPBACK, "--port", str(port), "--save", "", "--logfile", str(log)]
-        server = Child("Redis", [program, *flags], cwd=folder)
+        usual = ["--bind", LOOPBACK, "--port", str(port), "--save", "", "--logfile", str(log)]
+        server = Child("Redis", [program, *usual, *flags], cwd=folder)
         try:
             # Its own word for it: whatever answers on the port may be someone else's.
             children.wait_until(

@@ -8,7 +8,6 @@ from rich.table import Column, Table
 
 from batchwell.broker import names
 from batchwell.broker.app import App
-from batchwell.environment import redacted
 from batchwell.store.presence import WorkerReport
 from worker_config.host import versions
 
@@ -23,7 +22,7 @@ def collect(app: App) -> dict[str, Any]:
         workers = app.link.router.cluster().workers
         queues = queue_depths(app, workers)
     return {
-        "redis": redacted(app.urls.broker),
+        "redis": str(app.addresses.broker),
         "versions": versions(),
         "workers": [
             {key: getattr(worker, key) for key in _WORKER_KEYS}
@@ -38,11 +37,10 @@ def queue_depths(app: App, workers: list[WorkerReport]) -> dict[str, int]:
     """Each live worker's queue, and any other in which messages wait."""
     served = sorted({worker.queue for worker in workers})
     devices = list(dict.fromkeys(served + _LIKELY_QUEUES))
-    queues = [*devices, names.INBOX, names.USER_TASKS]
-    for model in sorted({model for worker in workers for model in worker.chunk_rows}):
-        queues.append(names.request_queue(model))
-        queues += [names.bulk_queue(model, pinned) for pinned in (None, *devices)]
-    depths = app.link.router.depths(queues)
+    models = sorted({model for worker in workers for model in worker.chunk_rows})
+    queues = [*devices, names.INBOX, names.USER_TASKS, *map(names.request_queue, models)]
+    bulk = [names.bulk_queue(model, pinned) for model in models for pinned in (None, *devices)]
+    depths = app.link.queues.depths(queues, bulk)
     return {queue: depth for queue, depth in depths.items() if depth or queue in served}
 
 
@@ -76,6 +74,7 @@ _MODEL_NUMBERS = {
     "Requests": "requests",
     "Chunks": "chunks",
     "Failed": "failures",
+    "Restarts": "restarts",
 }
 
 

@@ -1,13 +1,18 @@
 """The app, and what all of its tasks have in common, users' own among them."""
 
+import logging
 from typing import Any
 
 import celery
 
 from batchwell.broker.app import SERIALIZER
-from batchwell.errors import BatchwellError
+from batchwell.errors import BatchwellError, RedisUnavailableError
+from batchwell.store.records import Disowned
+from tasks.attempt import Attempt
 from worker_config.app import WorkerApp
 from worker_config.work import Abandoned
+
+logger = logging.getLogger("batchwell")
 
 
 class Task(celery.Task):
@@ -29,7 +34,10 @@ class Task(celery.Task):
 
 
 class OwnTask(Task):
-    """One of Batchwell's three. Running it twice changes nothing, so it is acknowledged late."""
+    """One of Batchwell's three. Running it twice changes nothing, so it is acknowledged late.
+
+    Its function receives the `Attempt` before the message's own arguments.
+    """
 
     acks_late = True
     trail = False
@@ -40,11 +48,29 @@ class OwnTask(Task):
             raise BatchwellError(
                 "Models run in workers, not in the caller. Use infer.delay(batch).get()."
             )
+        attempt = Attempt(self.app, self.request)
         try:
-            with self.app.link.reaching():
-                return self.run(*args, **kwargs)
+            return self._attempt(attempt, *args, **kwargs)
+        except Disowned:
+            raise celery.exceptions.Ignore from None
         except Abandoned:
             raise celery.exceptions.Reject("the worker is stopping", requeue=True) from None
+
+    def _attempt(self, attempt: Attempt, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            with self.app.link.reaching():
+                return self.run(attempt, *args, **kwargs)
+        except (Disowned, Abandoned):
+            raise
+        except BatchwellError as error:
+            host = self.app.host
+            if isinstance(error, RedisUnavailableError) and host and host.state == "stopping":
+                raise Abandoned from None  # Its patience has run out, and another's has not.
+            raise attempt.fail(error) from None
+        except Exception as error:
+            logger.exception("Task %s failed unexpectedly.", self.name)
+            cause = f"A worker could not run the message: {type(error).__name__}: {error}"
+            raise attempt.fail(BatchwellError(cause)) from None
 
 
 app = WorkerApp("tasks", task_cls=Task)

@@ -2,62 +2,67 @@
 
 from typing import Any
 
-from celery.exceptions import Ignore
-
-from batchwell import wire
-from batchwell.broker import names, waiting
+from batchwell.broker import names
 from batchwell.errors import BatchwellError, LostError
 from batchwell.runtime.scheduler import Lane
 from batchwell.store.payloads import names_in
-from batchwell.store.records import Receipt, Record
+from batchwell.store.records import Disowned, Order, Receipt
 from batchwell.wire import Parcel
+from tasks.attempt import Attempt
 from tasks.base import OwnTask, app
-from worker_config.work import Work
 
 
-@app.task(base=OwnTask, name=names.CHUNK, ignore_result=True, shared=False)
-def chunk(job: str, index: int, first_row: int, rows: Parcel, params: dict[str, Any]) -> Parcel:
-    link = app.link
-    record = link.records.get(job)
-    is_wanted = record is not None and record.error is None
-    try:
-        if record and is_wanted and link.records.receipts(job, range(index, index + 1)) == [None]:
-            work = Work(
-                Lane.BULK, rows.rows, first_row, wire.dumps(params), link.payloads.read(rows)
-            )
-            _run(job, index, record, work)
-    except BatchwellError as error:
-        link.records.add_error(job, error, unless_done=index)
-        raise
+@app.task(base=OwnTask, name=names.CHUNK, ignore_result=True, shared=False, typing=False)
+def chunk(attempt: Attempt, index: int, first_row: int, rows: Parcel, params: Any) -> Parcel:
+    link, record = app.link, attempt.record()
+    if not attempt.is_redelivered or link.records.receipts(attempt.id, [index]) == [None]:
+        attempt.check(record)
+        body, errors = attempt.run(record.order, Lane.BULK, first_row, rows, params)
+        outputs = link.payloads.put(body, app.backend.expires)
+        _hand_in(attempt, record.order, index, Receipt(rows.rows, outputs, errors))
     link.payloads.free(names_in(rows))
-    return Parcel(rows.rows if is_wanted else 0, [])
+    return Parcel(rows.rows, [])
 
 
-def _run(job: str, index: int, record: Record, work: Work) -> None:
-    link, host, model = app.link, app.host, record.order.model
-    assert host and model
-    if error := waiting.verdict(record, link.router.now()):
-        raise error
-    ttl = host.settings.retention_s
-    outputs = link.payloads.put(host.run(model, work), ttl)
-    if not link.records.add_receipt(job, index, Receipt(work.rows, outputs), ttl):
-        link.payloads.free([outputs.name])
+def _hand_in(attempt: Attempt, order: Order, index: int, receipt: Receipt) -> None:
+    assert app.host
+    link = app.link
+    if not link.records.add_receipt(
+        attempt.id, order, index, receipt, attempt.lease, app.host.settings
+    ):
+        link.payloads.free([receipt.outputs.name])
+        raise Disowned
 
 
-@app.task(bind=True, base=OwnTask, name=names.GATHER, shared=False)
-def gather(task: OwnTask) -> Parcel:
+@app.task(base=OwnTask, name=names.GATHER, shared=False, typing=False)
+def gather(attempt: Attempt) -> Parcel:
     """Runs under the job's id. The outputs stay where they are, and the caller joins them."""
-    link, job = app.link, task.request.id
-    record = link.records.get(job)
-    if record is None:
-        raise Ignore  # The caller has forgotten it.
-    chunks = record.order.chunks
-    receipts = [receipt for receipt in link.records.receipts(job, range(chunks)) if receipt]
-    if record.error or len(receipts) < chunks:
-        app.backend.free_chunks(job, chunks)
-        raise record.error or LostError(
-            f"{chunks - len(receipts)} of the job's {chunks} chunks were revoked or lost."
-        )
-    outputs = Parcel(record.order.rows, [receipt.outputs for receipt in receipts])
-    link.payloads.keep(names_in(outputs), app.backend.expires)
+    link, order = app.link, attempt.record().order
+    if not link.records.claim_gather(attempt.id, attempt.label or "", attempt.tag):
+        raise Disowned
+    record = attempt.record()
+    attempt.resume_if_stored(record)
+    try:
+        attempt.check(record)
+        if not record.is_sent:
+            raise LostError("The job's sender died before it had sent every row. Send it again.")
+        outputs = _list_outputs(attempt.id, order)
+        attempt.succeed()
+    except BatchwellError as error:
+        error = attempt.fail(error)
+        app.backend.free(attempt.id, order)
+        raise error from None
+    app.backend.drop_chord(order.label)
+    return outputs
+
+
+def _list_outputs(id: str, order: Order) -> Parcel:
+    receipts = [
+        receipt for receipt in app.link.records.receipts(id, range(order.chunks)) if receipt
+    ]
+    if len(receipts) < order.chunks:
+        raise LostError(f"{order.chunks - len(receipts)} of the job's chunks are gone from Redis.")
+    errors = [error for receipt in receipts for error in receipt.errors] if order.partial else None
+    outputs = Parcel(order.rows, [receipt.outputs for receipt in receipts], errors)
+    app.link.payloads.keep(names_in(outputs), app.backend.expires)
     return outputs

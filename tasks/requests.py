@@ -2,38 +2,51 @@
 
 from typing import Any
 
-from celery.exceptions import Ignore
+from celery import states
 from celery.result import AsyncResult
 
-from batchwell import wire
-from batchwell.broker import dispatch, names, waiting
+from batchwell.broker import dispatch, names
 from batchwell.broker.routing import not_served
+from batchwell.broker.watch import Watch
 from batchwell.errors import InputError
 from batchwell.runtime.scheduler import Lane
 from batchwell.store.payloads import names_in
-from batchwell.store.records import Order, Progress
+from batchwell.store.queues import FALLBACK_HEADER
+from batchwell.store.records import Disowned, Order, Progress
 from batchwell.wire import Parcel
+from tasks.attempt import Attempt
 from tasks.base import OwnTask, app
-from worker_config.work import Work
 
 
 class InferResult(AsyncResult):
+    def __init__(self, id: str, *arguments: Any, is_known: bool = False, **options: Any) -> None:
+        super().__init__(id, *arguments, **options)
+        self.watch = Watch(self.app, id, is_known)
+
     def progress(self) -> Progress:
-        return waiting.progress(self.app, self.id)
+        return self.watch.progress()
+
+    def _get_task_meta(self) -> dict[str, Any]:
+        """So that a loop over `ready()` ends for work that is lost, as `get()` does."""
+        meta = super()._get_task_meta()
+        if meta["status"] in states.READY_STATES:
+            return meta
+        with self.app.link.reaching():
+            return self._maybe_set_cache(self.watch.failure()) or meta
 
 
 class Infer(OwnTask):
     def apply_async(self, args: Any = None, kwargs: Any = None, **options: Any) -> InferResult:
         try:
-            batch, model, params = _arguments(*(args or ()), **(kwargs or {}))
+            arguments = _arguments(*(args or ()), **(kwargs or {}))
         except TypeError as error:
             raise InputError(
-                f"{str(error).replace('_arguments', 'infer')}. It takes a batch, a model and "
-                "params; options such as a queue go to infer.apply_async((batch,), queue=...)."
+                f"{str(error).replace('_arguments', 'infer')}. It takes a batch, a model, params "
+                "and partial; options such as a queue go to infer.apply_async((batch,), queue=...)."
             ) from None
         # A group lends its members one producer, which may belong to another app.
         options.pop("producer", None)
-        return self.AsyncResult(dispatch.send(app, batch, model, params, **options))
+        return self.AsyncResult(dispatch.send(app, *arguments, **options), is_known=True)
 
     def signature(self, *args: Any, **kwargs: Any) -> Any:
         # For a worker of the user's own app, which would send the step to its default queue.
@@ -49,43 +62,59 @@ class Infer(OwnTask):
         app.link.payloads.free(names_in(args[0] if args else None))
 
 
-@app.task(bind=True, base=Infer, name=names.INFER, shared=False)
-def infer(task: Infer, batch: Any, model: str | None = None, params: Any = None) -> Parcel:
+@app.task(base=Infer, name=names.INFER, shared=False, typing=False)
+def infer(
+    attempt: Attempt, batch: Any, model: Any = None, params: Any = None, partial: bool = False
+) -> Parcel:
     """One output for each row of `batch`, in order."""
-    link, host = app.link, app.host
-    if not isinstance(batch, Parcel):
+    host = app.host
+    if attempt.label is None:
         # Sent by name, from a process that has none of Batchwell's code.
-        raise _send_again(task, batch, model, params, None)
-    record = link.records.get(task.request.id)
-    if record is None:
-        link.payloads.free(names_in(batch))
-        raise Ignore  # The caller has forgotten it.
-    if error := waiting.verdict(record, link.router.now()):
-        raise error
+        sent_to = infer.request.delivery_info.get("routing_key")
+        queue = sent_to if host and sent_to == host.queue else None
+        raise _send_again(batch, model, params, partial, queue=queue, replaces="by name")
+    record = attempt.record()
+    attempt.resume_if_stored(record)
+    attempt.check(record)
     order = record.order
-    if order.planned and host and model in host.crews:
-        work = Work(Lane.INTERACTIVE, batch.rows, 0, wire.dumps(params), link.payloads.read(batch))
-        return link.payloads.wrap(host.run(model, work), batch.rows, host.settings.retention_s)
-    if order.queue and (order.planned or not host):
+    is_planned = order.planned and order.label == attempt.label
+    if is_planned and host and model in host.crews:
+        return _run(attempt, order, batch, params)
+    if order.queue and (is_planned or not host):
         raise not_served(model, order.queue)
-    raise _send_again(task, batch, model, params, order)
+    expires = order.deadline and order.deadline - app.link.router.now()
+    raise _send_again(
+        batch,
+        model,
+        params,
+        order.partial,
+        queue=order.queue,
+        expires=expires,
+        replaces=attempt.label,
+    )
 
 
-def _send_again(
-    task: Infer, batch: Any, model: str | None, params: Any, order: Order | None
-) -> Ignore:
+def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
+    body, errors = attempt.run(order, Lane.INTERACTIVE, 0, batch, params)
+    part = app.link.payloads.wrap(body, app.backend.expires)
+    outputs = Parcel(batch.rows, [part], errors if order.partial else None)
+    try:
+        attempt.succeed()
+    except Exception:
+        app.link.payloads.free(names_in(outputs))
+        raise
+    return outputs
+
+
+def _send_again(batch: Any, *arguments: Any, **changes: Any) -> Disowned:
     """Do what the caller could not: split and route the batch, under the same id."""
-    options = task.request.as_execution_options()
-    if order is None:
-        sent_to = task.request.delivery_info.get("routing_key")
-        options["queue"] = sent_to if app.host and sent_to == app.host.queue else None
-    else:
-        options["queue"] = order.queue
-        options["expires"] = order.deadline and order.deadline - app.link.router.now()
-    dispatch.send(app, batch, model, params, **options)
+    options = infer.request.as_execution_options() | changes
+    options["headers"] = dict(options["headers"] or {})
+    options["headers"].pop(FALLBACK_HEADER, None)
+    dispatch.send(app, batch, *arguments, **options)
     app.link.payloads.free(names_in(batch))
-    return Ignore()
+    return Disowned()
 
 
-def _arguments(batch: Any, model: Any = None, params: Any = None) -> tuple[Any, Any, Any]:
-    return batch, model, params
+def _arguments(batch: Any, model: Any = None, params: Any = None, partial: Any = False) -> Any:
+    return batch, model, params, partial

@@ -1,5 +1,6 @@
 """A private Redis, and the real commands run against it."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,10 +12,12 @@ from pathlib import Path
 
 import psutil
 import pytest
-import redis
 
 from batchwell import Client
+from batchwell.address import Address
 from batchwell.store.presence import Presence
+from batchwell.store.queues import Queues
+from batchwell.store.server import Server
 from client import children
 from client.local import private_redis
 
@@ -27,6 +30,7 @@ PROBE = """
 predictor = "predictors:Probe"
 chunk_rows = 8
 """
+QUICK_LEASES = f"lease_s = 2\n{PROBE}"
 
 
 def until(condition, timeout=PATIENCE_S):
@@ -70,12 +74,27 @@ class Gate:
         self._path.touch()
 
 
+class Log:
+    """The micro-batches that Probes have been given, on any worker."""
+
+    def __init__(self, path):
+        self._path = path
+        self.params = {"log": str(path)}
+        path.touch()
+
+    def calls(self):
+        return [json.loads(line) for line in self._path.read_text().splitlines()]
+
+    def rows(self):
+        return [row for call in self.calls() for row in call]
+
+
 class Site:
     """A working directory, a Redis URL, and the processes started with them."""
 
     def __init__(self, folder, url, stack):
-        self.folder, self.url, self._stack = folder, url, stack
-        self.redis = redis.Redis.from_url(url)
+        self.folder, self.url = folder, url
+        self.redis = Server(Address.parse(url))
         self.client = stack.enter_context(Client(url))
         self._started = []
         stack.callback(self._kill_all)
@@ -90,6 +109,9 @@ class Site:
 
     def gate(self):
         return Gate(self.folder / f"gate-{time.monotonic_ns()}")
+
+    def log(self):
+        return Log(self.folder / f"log-{time.monotonic_ns()}")
 
     def variables(self, **changes):
         """This site's environment. None removes a variable."""
@@ -134,6 +156,9 @@ class Site:
 
     def reports(self):
         return Presence(self.redis).read()[1]
+
+    def depth(self, queue):
+        return Queues(self.redis).depths([], [queue])[queue]
 
     def report(self, worker):
         return next((report for report in self.reports() if report.pid == worker.pid), None)

@@ -1,6 +1,8 @@
 """Small real predictors that report what they see, or misbehave on request."""
 
+import ctypes
 import itertools
+import json
 import os
 import sys
 import time
@@ -46,7 +48,10 @@ class Probe(Predictor):
         if self._load_gate:
             wait_at(self._load_gate)
 
-    def predict(self, batch, gate=None, sleep=0.0, returns=None, label=None):
+    def predict(self, batch, gate=None, sleep=0.0, returns=None, label=None, log=None):
+        if log:
+            with Path(log).open("a") as calls:
+                print(json.dumps(batch), file=calls)
         if gate:
             wait_at(gate)
         time.sleep(sleep + len(batch) * float(os.environ.get("PROBE_ROW_S", 0)))
@@ -78,6 +83,47 @@ def _misbehave(row):
             raise TooLong("this row is too long")
         case "segfault":
             os.kill(os.getpid(), 11)
+        case "oom-kill":
+            os.kill(os.getpid(), 9)
+        case "hang":
+            ctypes.PyDLL(None).sleep(600)  # In native code that keeps the GIL.
+
+
+class Prepares(Probe):
+    """Misbehaves in `prepare`, as an image decoder might."""
+
+    def prepare(self, batch):
+        for row in batch:
+            _misbehave(row)
+        return batch
+
+
+class SlowToLoad(Probe):
+    def load(self, device):
+        super().load(device)
+        time.sleep(10 if Path("slow").exists() else 0)
+        assert not Path("unloadable").exists(), "the weights have gone"
+
+
+class Card(Probe):
+    """Raises torch's own errors, as a GPU with room for five rows would."""
+
+    is_broken = False
+
+    def load(self, device):
+        import torch
+
+        super().load(device)
+        self._torch = torch
+
+    def predict(self, batch, log=None):
+        outputs = super().predict(batch, log=log)
+        self.is_broken |= "assert" in batch
+        if self.is_broken:
+            raise self._torch.AcceleratorError("CUDA error: device-side assert triggered")
+        if len(batch) > 5 or "huge" in batch:
+            raise self._torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        return outputs
 
 
 class TorchProbe(Probe):

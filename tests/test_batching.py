@@ -81,6 +81,6 @@ def test_a_request_overtakes_a_job_at_the_next_micro_batch(site):
     gate.await_arrival()
     request = site.client.submit(["urgent"], "probe")
     time.sleep(1)
-    assert site.redis.llen("batchwell.bulk.probe") == 8, "a worker holds two chunks and no more"
+    assert site.depth("batchwell.bulk.probe") == 8, "a worker holds two chunks and no more"
     gate.open()
     assert request.get(60)[0]["call"] == min(column(job.get(60), "call")) + 1

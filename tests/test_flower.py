@@ -36,8 +36,8 @@ def test_flower_shows_busy_workers_queues_and_summaries_and_no_data(site):
     until(lambda: api(f"workers?refresh=1&workername={name}")[name].get("active"))
     until(lambda: api("workers?status=1")[name])
     depths = {queue["name"]: queue["messages"] for queue in api("queues/length")["active_queues"]}
-    assert (depths["gpu0"], depths["batchwell.bulk.probe"]) == (0, 3)
-    assert "Args" in page("tasks")
+    assert (depths["gpu0"], depths["batchwell.bulk.probe"]) == (0, 1), "a job counts once"
+    assert ">args<" in page("tasks")
     assert name in page(f"worker/{name}")
     gate.open()
     job.get(60)

@@ -56,10 +56,10 @@ def test_a_misspelt_variable_is_named_and_kubernetes_own_are_not(monkeypatch):
     assert environment.variable("CONFIG") is None
     monkeypatch.setenv("BATCHWELL_REDIS_URI", "redis://redis")
     with pytest.raises(ConfigError, match="Did you mean BATCHWELL_REDIS_URL"):
-        environment.redis_urls()
+        environment.addresses()
 
 
 def test_a_bad_url_is_refused_without_its_password():
-    with pytest.raises(ConfigError, match="not a Redis URL") as caught:
-        environment.redis_urls("amqp://me:hunter2@broker//")
+    with pytest.raises(ConfigError, match="Redis URL cannot be read") as caught:
+        environment.addresses("amqp://me:hunter2@broker//")
     assert "hunter2" not in str(caught.value)

@@ -1,5 +1,7 @@
 import datetime
+import json
 import struct
+from contextlib import suppress
 from decimal import Decimal
 from uuid import UUID
 
@@ -11,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from batchwell import InputError, WireError, wire
+from batchwell.broker import envelopes
 
 ARRAYS = arrays.arrays(arrays.scalar_dtypes(), arrays.array_shapes(min_dims=1, min_side=0))
 LEAVES = st.one_of(
@@ -24,6 +27,13 @@ LEAVES = st.one_of(
     st.uuids(),
 )
 TREES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner))
+JSON = st.recursive(
+    st.none() | st.integers() | st.text(),
+    lambda inner: (
+        st.lists(inner)
+        | st.dictionaries(st.sampled_from(["headers", "properties", "lapses", "__type__"]), inner)
+    ),
+)
 
 
 @given(TREES)
@@ -57,12 +67,38 @@ def forged(header):
 
 
 @pytest.mark.parametrize(
-    "header", [["<f8", [10**6, 10**6], 0], ["|O", [1], 0], ["<f4", [-1], 0], ["<f4", [1], 10**9]]
+    "header",
+    [
+        ["<f8", [10**6, 10**6], 0],
+        ["|O", [1], 0],
+        ["<f4", [-1], 0],
+        ["<f4", [1], 10**9],
+        ["<f4", [10**12, 0], 0],
+        ["<f4", [1], -4],
+    ],
 )
 def test_a_forged_array_header_is_refused(header):
     assert wire.loads(forged(["<f4", [2], 0])).shape == (2,)
     with pytest.raises(WireError, match="damaged"):
         wire.loads(forged(header))
+
+
+def test_arrays_may_not_share_their_bytes():
+    tree = msgpack.packb([msgpack.ExtType(1, msgpack.packb(["<f4", [16], 0]))] * 2)
+    with pytest.raises(WireError, match="damaged"):
+        wire.loads(struct.pack("<2sHI", b"BW", 1, len(tree)) + tree + bytes(128))
+
+
+@given(st.binary() | st.builds(lambda tail: b"BW\x01\x00" + tail, st.binary()))
+def test_any_bytes_are_read_or_refused_and_nothing_else(data):
+    with suppress(WireError):
+        assert wire.dumps(wire.loads(data))
+
+
+@given(st.binary() | JSON.map(lambda value: json.dumps(value).encode()))
+def test_any_envelope_opens_to_something_that_celery_can_refuse(message):
+    found = envelopes.unseal(message)
+    assert (type(found["headers"]), type(found["properties"])) == (dict, dict)
 
 
 def test_a_newer_version_says_to_upgrade():

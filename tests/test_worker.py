@@ -133,7 +133,7 @@ def test_sigterm_finishes_running_work_and_leaves_no_process(site):
     assert (column(job.get(60)), worker.wait(60)) == ([1], 0)
     assert is_gone(predictor.pid)
     assert not site.reports()
-    assert not site.redis.exists("gpu0", "batchwell:unacked")
+    assert not site.redis.exists("gpu0", "batchwell:leased")
 
 
 def test_a_cold_shutdown_gives_its_work_back(site):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchwell.broker.app import SERIALIZER, App
+from batchwell.partial import PartialResult
 
 if TYPE_CHECKING:
     from worker_config.host import Host
@@ -38,6 +39,9 @@ class WorkerApp(App):
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, PartialResult):
+        errors = {str(row): str(error) for row, error in value.errors.items()}
+        return {"outputs": _plain(value.outputs), "rows": value.rows.tolist(), "errors": errors}
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

@@ -7,19 +7,20 @@ from collections.abc import Callable
 
 from batchwell.broker.routing import UNMEASURED_S_PER_ROW
 from batchwell.errors import BatchwellError
-from batchwell.runtime.protocol import Load, Ran, Run
+from batchwell.runtime.protocol import Ended, Load, Run
 from batchwell.runtime.scheduler import Lane
 from batchwell.store.presence import ServedModel
+from worker_config.crashes import Crash, Inquiry
 from worker_config.meter import Meter
 from worker_config.replica import Replica
-from worker_config.work import Work
+from worker_config.work import Outputs, Work
 
 
 class Crew:
     def __init__(
         self, load: Load, variables: dict[str, str], on_change: Callable[[], None]
     ) -> None:
-        self._on_change = on_change
+        self._model, self._on_change = load.model, on_change
         self._lock = threading.Lock()
         self._meter = Meter()
         self._tickets = itertools.count()
@@ -29,19 +30,22 @@ class Crew:
         self._held_rows: dict[Lane, Counter[Replica]] = {lane: Counter() for lane in Lane}
 
     @property
+    def is_ready(self) -> bool:
+        return any(replica.is_ready for replica in self.replicas)
+
+    @property
     def is_busy(self) -> bool:
         with self._lock:
             return any(held.total() for held in self._held_rows.values())
 
-    def run(self, work: Work, threads: int | None) -> memoryview:
+    def run(self, work: Work, threads: int | None) -> Outputs:
         with self._lock:
             replica = min(self.replicas, key=lambda replica: self._burden(replica, work.lane))
             self._held_rows[work.lane][replica] += work.rows
         self._on_change()
         outcome = "requests" if work.lane is Lane.INTERACTIVE else "chunks"
         try:
-            run = Run(next(self._tickets), work.lane, work.params, work.first_row, threads)
-            return replica.run(run, work.body)
+            return self._run_through_crashes(replica, work, threads)
         except BatchwellError:
             outcome = "failures"
             raise
@@ -63,7 +67,8 @@ class Crew:
         counted = ("rows", "requests", "chunks", "failures", "micro_batches")
         with self._lock:
             return ServedModel(
-                ready=any(replica.is_ready for replica in self.replicas),
+                ready=self.is_ready,
+                restarts=sum(replica.restarts for replica in self.replicas),
                 replicas=len(self.replicas),
                 precision=self.replicas[0].precision,
                 seconds_per_row=self._meter.seconds_per_row,
@@ -71,10 +76,30 @@ class Crew:
                 **{name: self._meter.counts[name] for name in counted},
             )
 
+    def _run_through_crashes(self, replica: Replica, work: Work, threads: int | None) -> Outputs:
+        inquiry = Inquiry(self._model, work)
+        while True:
+            run = Run(
+                ticket=next(self._tickets),
+                lane=work.lane,
+                rows=work.rows,
+                params=work.params,
+                first_row=work.first_row,
+                threads=threads,
+                deadline=work.deadline,
+                is_partial=work.is_partial,
+                is_careful=inquiry.is_open,
+                errors=inquiry.errors,
+            )
+            try:
+                return replica.run(run, work)
+            except Crash as crash:
+                inquiry.add(crash, run.ticket)
+
     def _burden(self, replica: Replica, lane: Lane) -> tuple[bool, int, int]:
         in_all = sum(held[replica] for held in self._held_rows.values())
         return not replica.is_ready, self._held_rows[lane][replica], in_all
 
-    def _on_ran(self, ran: Ran) -> None:
+    def _on_ran(self, ran: Ended) -> None:
         with self._lock:
             self._meter.add(ran)

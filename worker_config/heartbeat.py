@@ -41,7 +41,7 @@ class Heartbeat:
             return
         self._stopped.set()
         self._host.changed.set()
-        self._thread.join()
+        self._thread.join(_AT_LEAST_EVERY_S)
         with suppress(RedisUnavailableError), self._link.reaching():
             self._link.presence.withdraw(self._host.name)
 

@@ -15,7 +15,7 @@ from batchwell.runtime.protocol import Load
 from batchwell.store.presence import WorkerReport, WorkerState
 from worker_config import devices
 from worker_config.crew import Crew
-from worker_config.work import Work
+from worker_config.work import Outputs, Work
 
 
 class Host:
@@ -25,7 +25,7 @@ class Host:
         path = settings.config_path()
         self.settings = settings.load(path)
         self.changed = threading.Event()
-        self._state: WorkerState = "loading"
+        self.state: WorkerState = "loading"
         self._versions = versions()
         self.cores = _cores_id()
         self.core_sharers = 1
@@ -54,25 +54,30 @@ class Host:
         return next(filter(None, (replica.load_error for replica in self._replicas)), None)
 
     def enter(self, state: WorkerState) -> None:
-        self._state = state
+        self.state = state
         self.changed.set()
 
     def start(self) -> None:
         for replica in self._replicas:
             replica.start()
 
+    def drain(self) -> None:
+        self.enter("stopping")
+        for replica in self._replicas:
+            replica.drain()
+
     def stop(self) -> None:
         for replica in self._replicas:
             replica.stop()
 
-    def run(self, model: str, work: Work) -> memoryview:
+    def run(self, model: str, work: Work) -> Outputs:
         return self.crews[model].run(work, self._threads_for(self.crews[model]))
 
     def report(self, separate_results: bool) -> WorkerReport:
         return WorkerReport(
             name=self.name,
             queue=self.queue,
-            state=self._state,
+            state=self.state,
             host=socket.gethostname(),
             pid=os.getpid(),
             device=self.device.label,
@@ -81,7 +86,7 @@ class Host:
             versions=self._versions,
             default_model=self.settings.default_model,
             chunk_rows={name: model.chunk_rows for name, model in self.settings.models.items()},
-            retention_s=self.settings.retention_s,
+            terms=self.settings.terms,
             separate_results=separate_results,
             models={name: crew.report() for name, crew in self.crews.items()},
             wait_s=sum(crew.wait_s() for crew in self.crews.values()),

@@ -1,61 +1,156 @@
-"""Chunks come over channels of their own, so that a request never waits behind a queued job.
+"""Takes messages off the queues, a thread for each lane, so that a request never waits for a job.
 
-A channel has one prefetch limit. The main one is deep, for requests to merge. A model's bulk
-channel is shallow: no worker hoards chunks, and so a faster GPU takes more of them.
+The main lane holds many, for requests to merge. A model's bulk lane holds few: no worker hoards
+chunks, and so a faster GPU takes more of them.
 """
 
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from celery import bootsteps
-from celery.worker import control
-from kombu.common import ignore_errors
-from kombu.messaging import Consumer
+from kombu.message import Message
+from redis import RedisError
 
-from batchwell.broker import names
+from batchwell.broker import envelopes, names
+from batchwell.store.queues import Queues
 from worker_config.host import Host
 
-REQUEST_PREFETCH = 128
+logger = logging.getLogger("batchwell")
+
+_REQUEST_PREFETCH = 128
+_REQUESTS_AT_ONCE = 32
 # One in the model, and one being fetched and prepared.
 _CHUNKS_PER_REPLICA = 2
+# A sender that has only Celery's code rings no bell.
+_LOOK_EVERY_S = 0.2
 
 
-def bulk_prefetch(host: Host, model: str) -> int:
-    return _CHUNKS_PER_REPLICA * len(host.crews[model].replicas)
+class Delivery(Message):
+    """A message under a lease. Celery acknowledges it as it would any other."""
+
+    def __init__(self, message: bytes, lease: str, lane: "Lane") -> None:
+        super().__init__(**envelopes.unseal(message), postencode="utf-8")
+        self.properties["lease"] = self._lease = lease
+        self._lane = lane
+
+    def ack(self, multiple: bool = False) -> None:
+        self._lane.settle(self._lease, Queues.release)
+
+    def reject(self, requeue: bool = False) -> None:
+        step = partial(Queues.give_back, has_lapsed=False) if requeue else Queues.release
+        self._lane.settle(self._lease, step)
+
+    def let_lapse(self) -> None:
+        self._lane.settle(self._lease, lambda *_: None)
 
 
-class BulkLanes(bootsteps.StartStopStep):
-    requires = ("celery.worker.consumer.tasks:Tasks",)
+class Lane:
+    def __init__(self, queues: Queues, lease_s: float, prefetch: int, at_once: int) -> None:
+        self._queues, self._lease_s, self._at_once = queues, lease_s, at_once
+        self.prefetch = prefetch
+        self._room = threading.Condition()
+        self._held: dict[str, Delivery] = {}
+        self._scheduled: set[str] = set()
 
-    def __init__(self, consumer: Any, **options: Any) -> None:
-        super().__init__(consumer, **options)
-        consumer.bulk_lanes = []
+    def held(self) -> dict[str, Delivery]:
+        with self._room:
+            return dict(self._held)
 
-    def start(self, consumer: Any) -> None:
-        host, app = consumer.app.host, consumer.app
-        consumer.bulk_lanes = []
-        for model in host.crews:
-            lane = Consumer(
-                consumer.connection.channel(),
-                [app.amqp.queues[queue] for queue in names.bulk_queues(host.queue, model)],
-                accept=app.conf.accept_content,
-                on_message=consumer.create_task_handler(),
-                prefetch_count=bulk_prefetch(host, model),
+    def fill(self, sources: Callable[[], list[str]], deliver: Callable[[Delivery], None]) -> None:
+        """Deliver what there is room for, and then wait for more or for room."""
+        with self._room:
+            room = min(self._room.wait_for(self._free_places, _LOOK_EVERY_S), self._at_once)
+        if not room:
+            return
+        if not (queues := sources()):
+            time.sleep(0.02)
+            return
+        taken = self._queues.take(queues, room, self._lease_s)
+        for lease, message in taken:
+            delivery = Delivery(message, lease, self)
+            with self._room:
+                self._held[lease] = delivery
+                if delivery.headers.get("eta"):
+                    self._scheduled.add(lease)
+            deliver(delivery)
+        if len(taken) < room:
+            self._queues.await_ring(queues, _LOOK_EVERY_S)
+
+    def settle(self, lease: str, step: Callable[[Queues, str], Any]) -> None:
+        if lease not in self._held:
+            return
+        with suppress(RedisError):  # The lease then lapses, which is safe.
+            step(self._queues, lease)
+        with self._room:
+            self._held.pop(lease, None)
+            self._scheduled.discard(lease)
+            self._room.notify()
+
+    def _free_places(self) -> int:
+        return max(self.prefetch + len(self._scheduled) - len(self._held), 0)
+
+
+class Lanes:
+    def __init__(self, host: Host, queues: Queues) -> None:
+        self._host = host
+        lane = partial(Lane, queues, host.settings.lease_s)
+        self._lanes: dict[str | None, Lane] = {None: lane(_REQUEST_PREFETCH, _REQUESTS_AT_ONCE)}
+        self._lane_of: dict[str, str] = {}
+        for model, crew in host.crews.items():
+            self._lanes[model] = lane(_CHUNKS_PER_REPLICA * len(crew.replicas), 1)
+            self._lane_of |= dict.fromkeys(names.bulk_queues(host.queue, model), model)
+        self._threads: list[threading.Thread] = []
+        self._is_stopped = False
+
+    @property
+    def prefetch(self) -> int:
+        return sum(lane.prefetch for lane in self._lanes.values())
+
+    def held(self) -> dict[str, Delivery]:
+        return {lease: d for lane in self._lanes.values() for lease, d in lane.held().items()}
+
+    def start(
+        self, wanted: Callable[[], Iterable[str]], deliver: Callable[[Delivery], None]
+    ) -> None:
+        """`wanted` gives the queues that the worker reads at the moment."""
+        for model, lane in self._lanes.items():
+            sources = partial(self._sources, model, wanted)
+            thread = threading.Thread(
+                target=self._keep_filling, args=(lane, sources, deliver), name="lane", daemon=True
             )
-            consumer.bulk_lanes.append(lane)
-            lane.consume()
+            self._threads.append(thread)
+            thread.start()
 
-    def stop(self, consumer: Any) -> None:
-        # The channels stay open, for running chunks to be acknowledged.
-        for lane in consumer.bulk_lanes:
-            ignore_errors(consumer, lane.cancel)
+    def stop(self) -> None:
+        """Whatever is still held goes back."""
+        self._is_stopped = True
+        for thread in self._threads:
+            thread.join()
+        for delivery in self.held().values():
+            delivery.reject(requeue=True)
 
-    def shutdown(self, consumer: Any) -> None:
-        self.stop(consumer)
+    def _sources(self, model: str | None, wanted: Callable[[], Iterable[str]]) -> list[str]:
+        # While a model is being loaded again, other workers serve its shared queues.
+        loading = [name for name, crew in self._host.crews.items() if not crew.is_ready]
+        if self._host.state != "ready" or model in loading:
+            return []
+        closed = set(map(names.request_queue, loading))
+        queues = [q for q in wanted() if self._lane_of.get(q) == model and q not in closed]
+        random.shuffle(queues)  # The first would otherwise starve the rest.
+        return queues
 
-
-@control.inspect_command()
-def active_queues(state: Any) -> list[dict[str, Any]]:
-    """List the task queues a worker is consuming from."""
-    # In place of Celery's own, which knows one channel. Flower finds its queues here.
-    lanes = [state.consumer.task_consumer, *getattr(state.consumer, "bulk_lanes", ())]
-    return [dict(queue.as_dict(recurse=True)) for lane in lanes if lane for queue in lane.queues]
+    def _keep_filling(
+        self, lane: Lane, sources: Callable[[], list[str]], deliver: Callable[[Delivery], None]
+    ) -> None:
+        while not self._is_stopped:
+            try:
+                lane.fill(sources, deliver)
+            except RedisError as error:
+                if not self._is_stopped:
+                    logger.error("Cannot take work from Redis: %s", error)
+                    time.sleep(1)

@@ -3,7 +3,7 @@
 import time
 from collections import Counter, deque
 
-from batchwell.runtime.protocol import Ran
+from batchwell.runtime.protocol import Ended
 
 _RATE_WINDOW_S = 10
 # The weight of the past in the pace, after each micro-batch.
@@ -19,7 +19,7 @@ class Meter:
         self._recent_rows = self._recent_seconds = 0.0
         self._by_second: deque[list[int]] = deque(maxlen=_RATE_WINDOW_S + 1)
 
-    def add(self, ran: Ran) -> None:
+    def add(self, ran: Ended) -> None:
         self.counts.update(rows=ran.rows, micro_batches=1)
         self.micro_batch_s = ran.seconds
         self._recent_rows = self._recent_rows * _MEMORY + ran.rows

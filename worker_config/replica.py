@@ -1,25 +1,33 @@
-"""One predictor process, seen from the worker: started, fed, and replaced when it dies."""
+"""One predictor process, seen from the worker: started, fed, and replaced when it dies or hangs."""
 
 import logging
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterator
+from concurrent import futures
 from contextlib import closing, suppress
+from fractions import Fraction
+
+from msgspec.structs import replace
 
 from batchwell import errors
-from batchwell.errors import ModelLoadError, PredictorError
+from batchwell.errors import ModelLoadError
 from batchwell.processes import how_it_ended
-from batchwell.runtime.protocol import Done, Failed, Load, Pipe, Ran, Ready, Run
-from batchwell.wire import Buffer
-from worker_config.work import Abandoned
+from batchwell.runtime import protocol
+from batchwell.runtime.protocol import Ended, Load, Message, Pipe, Run
+from worker_config.crashes import Crash, OpenCalls
+from worker_config.work import Abandoned, Outputs, Work
 
 logger = logging.getLogger("batchwell")
 
 _EXIT_S = 2.0
+_CHECK_EVERY_S = 0.5
+# For a model that has loaded before. The card may need a moment to free a dead process's memory.
+_PAUSES_BETWEEN_LOADS_S = (0.1, 0.5, 1, 2, 4, 8)
 
 
 class Replica:
@@ -27,7 +35,7 @@ class Replica:
         self,
         load: Load,
         variables: dict[str, str],
-        on_ran: Callable[[Ran], None],
+        on_ran: Callable[[Ended], None],
         on_change: Callable[[], None],
     ) -> None:
         self._load, self._variables = load, variables
@@ -35,10 +43,13 @@ class Replica:
         self._state = threading.Condition()
         self._pipe: Pipe | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        self._outcomes: dict[int, Future[memoryview]] = {}
-        self._is_stopped = False
+        self._outcomes: dict[int, futures.Future[Outputs]] = {}
+        self._is_closed = False
+        self._load_failure: str | None = None
+        self._pauses: Iterator[float] = iter(())
         self.precision: str | None = None
         self.load_error: ModelLoadError | None = None
+        self.restarts = 0
         # The child dies with the thread that started it, so one thread does all the starting.
         self._thread = threading.Thread(target=self._supervise, name=load.model, daemon=True)
 
@@ -49,37 +60,68 @@ class Replica:
     def start(self) -> None:
         self._thread.start()
 
-    def run(self, run: Run, body: Sequence[Buffer]) -> memoryview:
-        """The encoded outputs. While the process is being replaced, this waits for the new one."""
-        outcome: Future[memoryview] = Future()
-        with self._state:
-            self._state.wait_for(lambda: self._pipe or self._is_stopped)
-            if self._pipe is None:
-                raise Abandoned
-            pipe, self._outcomes[run.ticket] = self._pipe, outcome
-        with suppress(OSError):  # The supervisor finds the process dead, and says how it ended.
-            pipe.send(run, body)
+    def run(self, run: Run, work: Work) -> Outputs:
+        """While the process is being replaced, this waits for the new one. It may raise `Crash`."""
+        outcome: futures.Future[Outputs] = futures.Future()
+        while not (pipe := self._enter(run.ticket, outcome)):
+            work.check()
+        _tell(pipe, run, work)
+        try:
+            while not futures.wait([outcome], _CHECK_EVERY_S).done:
+                work.check()
+        except BaseException:
+            self._take(run.ticket)
+            _tell(pipe, protocol.Drop(run.ticket))
+            raise
         return outcome.result()
+
+    def drain(self) -> None:
+        """Finish the work that the model has begun, and abandon the rest."""
+        with self._state:
+            self._is_closed, pipe = True, self._pipe
+            self._state.notify_all()
+        if pipe:
+            _tell(pipe, protocol.Drain())
 
     def stop(self) -> None:
         """End the process at once. Work that it holds is abandoned."""
         with self._state:
-            self._is_stopped = True
+            self._is_closed = True
             if self._process:
                 self._process.kill()
             self._state.notify_all()
         if self._thread.is_alive():
             self._thread.join()
 
+    def _enter(self, ticket: int, outcome: futures.Future[Outputs]) -> Pipe | None:
+        with self._state:
+            self._state.wait_for(lambda: self._pipe or self._is_closed, _CHECK_EVERY_S)
+            if self._is_closed:
+                raise Abandoned
+            if self._pipe:
+                self._outcomes[ticket] = outcome
+            return self._pipe
+
+    def _take(self, ticket: int) -> futures.Future[Outputs]:
+        """An answer may cross with a `Drop`, and then has nobody to go to."""
+        with self._state:
+            return self._outcomes.pop(ticket, None) or futures.Future()
+
     def _supervise(self) -> None:
-        while not self._is_stopped:
+        while not self._is_closed:
             ours, theirs = socket.socketpair()
+            calls, crash, self._load_failure = OpenCalls(), None, None
             with closing(Pipe(ours)) as pipe:
                 with theirs:
                     process = self._spawn(theirs)
-                with suppress(OSError):
-                    self._listen(pipe)
-                self._bury(process)
+                try:
+                    self._listen(pipe, calls)
+                except Crash as found:
+                    crash = found
+                    process.kill()
+                except OSError:
+                    pass
+                self._bury(process, calls, crash)
 
     def _spawn(self, connection: socket.socket) -> subprocess.Popen[bytes]:
         with self._state:
@@ -90,48 +132,89 @@ class Replica:
                 env={**os.environ, **self._variables},
                 start_new_session=True,  # Ctrl-C is for the worker, which has work to finish.
             )
-            if self._is_stopped:
+            if self._is_closed:
                 self._process.kill()
             return self._process
 
-    def _listen(self, pipe: Pipe) -> None:
+    def _listen(self, pipe: Pipe, calls: OpenCalls) -> None:
         pipe.send(self._load)
         while True:
-            message, body = pipe.receive()
-            match message:
-                case Ran():
-                    self._on_ran(message)
-                case Done(ticket):
-                    self._outcomes.pop(ticket).set_result(body)
-                case Failed(None, _, cause):
-                    self._fail_to_load(cause)
-                case Failed(int(ticket), kind, cause):
-                    self._outcomes.pop(ticket).set_exception(errors.by_name(kind)(cause))
-                case Ready(precision):
-                    with self._state:
-                        self._pipe, self.precision = pipe, precision
-                        self._state.notify_all()
-                    self._on_change()
+            if pipe.is_readable(_CHECK_EVERY_S):
+                self._heed(pipe, calls, *pipe.receive())
+                calls.hear()
+            elif not self._outcomes:
+                calls.hear()  # It has no reason to speak.
+            if (hang := calls.hang(self._load.settings.timeout_s)) and not pipe.is_readable(0):
+                raise hang
 
-    def _bury(self, process: subprocess.Popen[bytes]) -> None:
+    def _heed(self, pipe: Pipe, calls: OpenCalls, message: Message, body: memoryview) -> None:
+        match message:
+            case protocol.Began():
+                calls.begin(message)
+            case Ended(number, rows):
+                calls.end(number)
+                if rows:
+                    self._on_ran(message)
+            case protocol.Done(ticket, row_errors):
+                self._take(ticket).set_result(Outputs(body, row_errors))
+            case protocol.Failed(None, _, cause):
+                self._load_failure = cause
+            case protocol.Failed(int(ticket), kind, cause):
+                self._take(ticket).set_exception(errors.by_name(kind)(cause))
+            case protocol.Returned(ticket):
+                self._take(ticket).set_exception(Abandoned())
+            case protocol.Broke(number, cause):
+                raise Crash(cause.splitlines()[0], [calls.end(number)], Fraction(1))
+            case protocol.Shrunk(tokens):
+                self._remember_budget(tokens)
+            case protocol.Ready(precision):
+                with self._state:
+                    self._pipe, self.precision = pipe, precision
+                    self._pauses = iter(_PAUSES_BETWEEN_LOADS_S)
+                    self._state.notify_all()
+                self._on_change()
+
+    def _remember_budget(self, tokens: int) -> None:
+        settings = replace(self._load.settings, max_batch_tokens=tokens)
+        self._load = replace(self._load, settings=settings)
+        logger.warning(
+            "Model %r ran out of memory. Its max_batch_tokens is now %d.", self._load.model, tokens
+        )
+
+    def _bury(
+        self, process: subprocess.Popen[bytes], calls: OpenCalls, crash: Crash | None
+    ) -> None:
         with self._state:
             was_ready, self._pipe = self.is_ready, None
             outcomes, self._outcomes = self._outcomes, {}
+        self._on_change()
         with suppress(subprocess.TimeoutExpired):
             process.wait(_EXIT_S)
-        process.kill()
-        ended = f"its process ended with {how_it_ended(process.wait())}"
-        crash = f"Model {self._load.model!r} crashed: {ended}."
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)  # With any helpers that hold the device.
+        status = process.wait()
+        crash = crash or calls.death(f"its process ended with {how_it_ended(status)}", status)
         for outcome in outcomes.values():
-            outcome.set_exception(Abandoned() if self._is_stopped else PredictorError(crash))
-        if was_ready and not self._is_stopped:
-            logger.error("%s Starting another.", crash)
-        elif not self._is_stopped:
-            self._fail_to_load(ended)
-        self._on_change()
+            outcome.set_exception(Abandoned() if self._is_closed else crash.with_traceback(None))
+        if self._is_closed:
+            return
+        if was_ready:
+            self.restarts += 1
+            logger.error("Model %r crashed: %s. Starting another.", self._load.model, crash.cause)
+        else:
+            self._after_failed_load(self._load_failure or crash.cause)
 
-    def _fail_to_load(self, cause: str) -> None:
+    def _after_failed_load(self, cause: str) -> None:
+        error = ModelLoadError(f"Model {self._load.model!r} failed to load: {cause}")
         with self._state:
-            self.load_error = ModelLoadError(f"Model {self._load.model!r} failed to load: {cause}")
-            self._is_stopped = True
-            self._state.notify_all()
+            if pause := next(self._pauses, None):
+                logger.error("%s. Trying again.", error)
+                self._state.wait_for(lambda: self._is_closed, pause)
+            else:
+                self.load_error, self._is_closed = error, True
+                self._state.notify_all()
+
+
+def _tell(pipe: Pipe, message: Message, work: Work | None = None) -> None:
+    with suppress(OSError):  # The supervisor finds the process dead, and says how it ended.
+        pipe.send(message, work.body if work else ())

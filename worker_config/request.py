@@ -4,6 +4,8 @@ from typing import Any
 
 from celery.worker.request import Request as CeleryRequest
 
+from batchwell.broker.envelopes import ID_HEADER
+
 
 class Request(CeleryRequest):
     def info(self, safe: bool = False) -> dict[str, Any]:
@@ -16,6 +18,18 @@ class Request(CeleryRequest):
             name = fields["exception"].partition("(")[0]
             fields |= {"exception": f"{name} (the caller has the message)", "traceback": None}
         super().send_event(type, **fields)
+
+    def revoked(self) -> bool:
+        """Batchwell's tasks see to it themselves, as a chunk's whole job must stop."""
+        return False if self._is_ours else super().revoked()
+
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        if not self._is_ours:
+            super().terminate(pool, signal)
+
+    @property
+    def _is_ours(self) -> bool:
+        return ID_HEADER in self.message.headers
 
     def cancel(self, pool: Any, *_: Any, **__: Any) -> None:
         """A cold shutdown. A thread cannot be killed, but the process that it waits for can."""

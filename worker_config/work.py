@@ -1,10 +1,10 @@
-"""What a task hands to the worker's models."""
+"""What a task hands to the worker's models, and what it gets back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from batchwell.runtime.scheduler import Lane
-from batchwell.wire import Buffer
+from batchwell.wire import Buffer, RowError
 
 
 class Work(NamedTuple):
@@ -15,6 +15,16 @@ class Work(NamedTuple):
     first_row: int
     params: bytes
     body: Sequence[Buffer]
+    is_partial: bool
+    deadline: float | None
+    """By `time.monotonic`, which all processes on a host share."""
+    check: Callable[[], object]
+    """Called now and then while the work waits. It raises if the work is no longer wanted."""
+
+
+class Outputs(NamedTuple):
+    body: Buffer
+    errors: list[RowError]
 
 
 class Abandoned(Exception):

@@ -1,11 +1,13 @@
 """`celery -A tasks worker`: a stock Celery worker, unless its queue names a device."""
 
 import logging
+import math
 import sys
 import time
 from typing import Any, NoReturn
 
 from celery.apps.worker import Worker as CeleryWorker
+from celery.exceptions import Reject
 from celery.utils.nodenames import default_nodename
 from celery.utils.text import str_to_list
 from celery.worker.state import maybe_shutdown
@@ -13,18 +15,31 @@ from celery.worker.state import maybe_shutdown
 from batchwell import environment
 from batchwell.broker import names
 from batchwell.errors import BatchwellError, ConfigError
-from worker_config import devices, lanes, node_name
+from worker_config import devices, node_name
 from worker_config.consumer import Consumer
 from worker_config.heartbeat import Heartbeat
 from worker_config.host import Host
+from worker_config.lanes import Lanes
+from worker_config.leases import Leases
+from worker_config.pool import Pool
 
 logger = logging.getLogger("batchwell")
 logger.setLevel(logging.INFO)
+# Celery would print a traceback for each message that a stopping worker gives back.
+logging.getLogger("celery.app.trace").addFilter(
+    lambda record: not (record.exc_info and record.exc_info[0] is Reject)
+)
 
 _CELERY_SETTINGS = {
     "worker_disable_prefetch": False,
     "worker_enable_prefetch_count_reduction": False,
+    # A Redis that is full, or has become a replica, would otherwise stop the worker.
+    "broker_channel_error_retry": True,
+    # For the steps that follow in a user's chain: two minutes, where Celery gives one second.
+    "task_publish_retry_policy": {"max_retries": 240, "interval_max": 0.5},
 }
+# How long a worker that has been told to stop still waits for Redis, to store what it finishes.
+_LAST_PATIENCE_S = 20
 _REPLICAS = "For more copies of a model on this device, set `replicas` in batchwell.toml."
 _IGNORED_FLAGS = {
     "concurrency": ("-c", _REPLICAS),
@@ -41,7 +56,7 @@ class Worker(CeleryWorker):
         try:
             if queue := _device_queue(str_to_list(options.get("queues")) or []):
                 if hostname in (None, default_nodename(None)):
-                    hostname = node_name.claim(queue, self.app.urls.broker)
+                    hostname = node_name.claim(queue, str(self.app.addresses.broker))
                 self._host = self.app.host = Host(default_nodename(hostname), queue)
                 options = self._fit(self._host, options)
             super().__init__(hostname=hostname, **options)
@@ -66,12 +81,21 @@ class Worker(CeleryWorker):
         if self._host is None:
             super().start()
             return
-        self._heartbeat = Heartbeat(self._host, self.app.link)
+        link = self.app.link
+        self._heartbeat = Heartbeat(self._host, link)
+        self._leases = Leases(self._lanes, link, self._host.settings.lease_s)
         try:
             super().start()
         finally:
+            link.be_patient(0)
             self._host.stop()
+            self._lanes.stop()
+            self._leases.stop()
             self._heartbeat.stop()
+
+    def stats(self) -> dict[str, Any]:
+        # kombu's account of its connection holds the user, and the passwords of sentinels.
+        return super().stats() | {"broker": {"hostname": str(self.app.addresses.broker)}}
 
     def on_start(self) -> None:
         """Runs before anything that takes work, answers a ping or says "ready"."""
@@ -87,7 +111,6 @@ class Worker(CeleryWorker):
         super().on_consumer_ready(consumer)
         if host := self._host:
             host.enter("ready")
-            self.timer.call_repeatedly(1.0, self._stop_if_a_model_is_lost, (host,))
             served = ", ".join(
                 f"{name} ({precision})" if (precision := crew.report().precision) else name
                 for name, crew in host.crews.items()
@@ -96,7 +119,8 @@ class Worker(CeleryWorker):
 
     def on_close(self) -> None:
         if self._host:
-            self._host.enter("stopping")
+            self.app.link.be_patient(_LAST_PATIENCE_S)
+            self._host.drain()
         super().on_close()
 
     def _fit(self, host: Host, options: dict[str, Any]) -> dict[str, Any]:
@@ -110,16 +134,16 @@ class Worker(CeleryWorker):
             if options.get(option):
                 self._notes.append(f"{flag} is ignored. {why}")
         self.app.conf.update(_CELERY_SETTINGS, result_expires=host.settings.retention_s)
-        self.app.steps["consumer"].add(lanes.BulkLanes)
+        self._lanes = Lanes(host, self.app.link.queues)
         queues = [*str_to_list(options["queues"]), *names.request_queues(host.queue, host.crews)]
-        chunks = sum(lanes.bulk_prefetch(host, model) for model in host.crews)
+        queues += [queue for model in host.crews for queue in names.bulk_queues(host.queue, model)]
         return (options | dict.fromkeys(_IGNORED_FLAGS)) | {
             "queues": list(dict.fromkeys(queues)),
-            "pool": "threads",
+            "pool": Pool,
             "pool_cls": None,
             "consumer_cls": Consumer,
             # A thread for every message held, as each waits for its rows to come back.
-            "concurrency": lanes.REQUEST_PREFETCH + chunks,
+            "concurrency": self._lanes.prefetch,
             "prefetch_multiplier": 1,
             "task_events": True,
             # With these, every worker would read every other's events, and wait for them at start.
@@ -128,12 +152,14 @@ class Worker(CeleryWorker):
         }
 
     def _load(self, host: Host) -> None:
-        self.consumer.initial_prefetch_count = lanes.REQUEST_PREFETCH
         if host.device.label == "cpu" and host.queue != "cpu":
             self._notes.append(f"No GPU is in use: {host.queue} runs on the CPU.")
         for note in self._notes:
             logger.warning("%s", note)
         self._heartbeat.start()
+        self.app.link.be_patient(math.inf)
+        self._leases.start()
+        self._lanes.start(self.consumer.wanted_queues, self.consumer.deliver)
         logger.info("Loading %s on %s.", ", ".join(host.crews), host.device.name)
         host.start()
         while not host.is_loaded:
@@ -141,11 +167,6 @@ class Worker(CeleryWorker):
                 raise host.load_error
             maybe_shutdown()
             time.sleep(0.02)
-
-    def _stop_if_a_model_is_lost(self, host: Host) -> None:
-        if host.load_error:
-            logger.critical("%s", host.load_error)
-            raise SystemExit(1)
 
 
 def _device_queue(queues: list[str]) -> str | None:

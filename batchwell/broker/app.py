@@ -1,23 +1,29 @@
 """The Celery app that callers and workers have in common."""
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from celery import Celery
 from kombu import serialization
+from redis import RedisError
 
 from batchwell import environment, wire
 from batchwell.broker import names
+from batchwell.broker.envelopes import Outbox
 from batchwell.broker.link import Link
-from batchwell.settings import DEFAULT_RETENTION_S
+from batchwell.settings import Terms
 
 SERIALIZER = "batchwell"
 
 serialization.register(SERIALIZER, wire.dumps, wire.loads, "application/x-batchwell", "binary")
 
-_CONNECT_TIMEOUT_S = 3
-_REPLY_TIMEOUT_S = 15
+# For a stock worker that runs the user's own tasks. kombu's default keys are shared with every
+# other Celery app on the database.
+_UNACKED_KEYS = {
+    f"{name}_key": f"batchwell:{name}" for name in ("unacked", "unacked_index", "unacked_mutex")
+}
 
 
 def _celery_settings() -> dict[str, Any]:
@@ -25,23 +31,11 @@ def _celery_settings() -> dict[str, Any]:
         # task_serializer stays JSON: it also encodes remote control, which any Celery tool reads.
         "accept_content": [SERIALIZER, "json"],
         "result_serializer": SERIALIZER,
-        "result_expires": DEFAULT_RETENTION_S,
+        "result_expires": Terms().retention_s,
         "result_backend_thread_safe": True,
         "task_default_queue": names.USER_TASKS,
         "task_routes": {"celery.*": {"queue": names.INBOX}},
         "task_send_sent_event": True,
-        "broker_transport_options": {
-            "socket_connect_timeout": _CONNECT_TIMEOUT_S,
-            "socket_timeout": _REPLY_TIMEOUT_S,
-            # kombu's default keys are shared with every other Celery app on the database.
-            "unacked_key": "batchwell:unacked",
-            "unacked_index_key": "batchwell:unacked_index",
-            "unacked_mutex_key": "batchwell:unacked_mutex",
-        },
-        "redis_socket_connect_timeout": _CONNECT_TIMEOUT_S,
-        "redis_socket_timeout": _REPLY_TIMEOUT_S,
-        # One for each thread that is using Redis. redis-py raises at its default of 100.
-        "redis_max_connections": 10_000,
     }
 
 
@@ -49,6 +43,7 @@ class App(Celery):
     """Shares no connection, setting or global with another Celery app in the process."""
 
     backend_cls = "batchwell.broker.backend:ResultBackend"
+    control_cls = "batchwell.broker.control:Control"
 
     def __init__(self, main: str, url: str | None = None, **options: Any) -> None:
         self._url = url
@@ -56,8 +51,14 @@ class App(Celery):
         super().__init__(main, set_as_current=False, changes=_celery_settings(), **options)
 
     @cached_property
-    def urls(self) -> environment.RedisUrls:
-        return environment.redis_urls(self._url)
+    def addresses(self) -> environment.Addresses:
+        found = environment.addresses(self._url)
+        # Flower reads these too, for a connection of its own.
+        self.conf.broker_use_ssl = found.broker.tls or None
+        self.conf.broker_transport_options = (
+            _UNACKED_KEYS | found.broker.kombu_options | self.conf.broker_transport_options
+        )
+        return found
 
     @property
     def link(self) -> Link:
@@ -68,6 +69,17 @@ class App(Celery):
     def close(self) -> None:
         if link := self._links.pop(os.getpid(), None):
             link.close()
+
+    def producer_or_acquire(self, producer: Any = None) -> Any:
+        return super().producer_or_acquire(Outbox.current.get() or producer)
+
+    def send_task(self, name: str, *arguments: Any, **options: Any) -> Any:
+        result = super().send_task(name, *arguments, **options)
+        if Outbox.current.get() is None:
+            # kombu has sent a gather or a user's task. Every model worker hears the inbox's bell.
+            with suppress(RedisError):
+                self.link.queues.ring(names.INBOX)
+        return result
 
     # Celery keeps these two pools in a registry that all apps share and that survives os.fork.
 
@@ -81,4 +93,4 @@ class App(Celery):
 
     def _connection(self, url: str | None, **options: Any) -> Any:
         # Celery would let CELERY_BROKER_URL outrank the URL that a Client was given.
-        return super()._connection(self.urls.broker, **options)
+        return super()._connection(self.addresses.broker.kombu_url, **options)

@@ -1,21 +1,23 @@
 """One process's connections to Redis, and the stores behind them."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import kombu.exceptions
 import redis
-from celery.app import backends
 from kombu.pools import ProducerPool
 
+from batchwell.broker.admission import Room
 from batchwell.broker.routing import Router
-from batchwell.environment import redacted
-from batchwell.errors import BatchwellError, ConfigError, RedisUnavailableError
+from batchwell.errors import OverloadedError, RedisUnavailableError
 from batchwell.store.bells import Bells
 from batchwell.store.payloads import Payloads
 from batchwell.store.presence import Presence
+from batchwell.store.queues import Queues
 from batchwell.store.records import Records
+from batchwell.store.server import Server, is_full
 
 if TYPE_CHECKING:
     from batchwell.broker.app import App
@@ -26,28 +28,41 @@ _MAX_PRODUCERS = 1024
 
 class Link:
     def __init__(self, app: "App") -> None:
-        self._urls = urls = app.urls
-        self.separate_results = urls.results != urls.broker
-        self.redis = _connect(app, urls.broker)
-        self.results = _connect(app, urls.results) if self.separate_results else self.redis
+        broker, results = app.addresses
+        self.separate_results = results != broker
+        self.redis = Server(broker)
+        self.results = Server(results) if self.separate_results else self.redis
+        self.queues = Queues(self.redis)
         self.payloads = Payloads(self.redis)
         self.records = Records(self.redis)
         self.presence = Presence(self.redis)
         self.bells = Bells(self.results)
-        self.router = Router(self.presence, self.redis)
-        connections = app.connection_for_write().Pool(_MAX_PRODUCERS)
-        self.producers = ProducerPool(connections, limit=_MAX_PRODUCERS)
+        self.room = Room(self.redis)
+        self.router = Router(self.presence, self.queues)
+        self.connection = app.connection_for_write()
+        self.producers = ProducerPool(self.connection.Pool(_MAX_PRODUCERS), limit=_MAX_PRODUCERS)
+        self.has_answered = False
 
     @contextmanager
     def reaching(self) -> Iterator[None]:
-        """Turn the failures of redis-py and kombu into one error that says what to do."""
+        """Turn the failures of redis-py and kombu into an error that says what to do."""
         try:
             yield
         except (redis.RedisError, kombu.exceptions.OperationalError) as error:
-            where = " and ".join(dict.fromkeys(map(redacted, self._urls)))
+            where = " and ".join(dict.fromkeys(str(s.address) for s in (self.redis, self.results)))
+            if is_full(error):
+                raise OverloadedError.after(
+                    OverloadedError.retry_after_s,
+                    f"Redis at {where} is full. Raise its maxmemory, or forget old results.",
+                ) from None
             raise RedisUnavailableError(
-                f"Cannot use Redis at {where}: {str(error).rstrip('.')}. {_advice(error)}"
+                f"Cannot use Redis at {where}: {_cause(error)}. {_advice(error)}"
             ) from None
+        self.has_answered = True
+
+    def be_patient(self, seconds: float) -> None:
+        """For this long, commands wait out an outage in place of failing."""
+        self.redis.patient_until = self.results.patient_until = time.monotonic() + seconds
 
     def close(self) -> None:
         self.bells.close()
@@ -57,20 +72,16 @@ class Link:
             client.connection_pool.disconnect()
 
 
-def _connect(app: "App", url: str) -> redis.Redis:
-    # Celery's backend reads every form of URL that its broker does, which redis-py does not.
-    try:
-        backend, url = backends.by_url(url, app.loader)
-        return backend(app=app, url=url).client
-    except BatchwellError:
-        raise
-    except ValueError as error:
-        raise ConfigError(f"Cannot use the Redis URL {redacted(url)}: {error}") from None
+def _cause(error: Exception) -> str:
+    # Sentinel's error lists its connections, with all their options.
+    return str(error).partition(" : <")[0].rstrip(".")
 
 
 def _advice(error: Exception) -> str:
     if isinstance(error, redis.AuthenticationError):
         return "Check the password in BATCHWELL_REDIS_URL."
+    if "CERTIFICATE" in str(error):
+        return "Name the authority that signed it in the URL: ?ssl_ca_certs=/path/ca.pem."
     if isinstance(error, redis.ResponseError):
         return "Run `batchwell doctor` to check its settings."
     return "Start one with `batchwell up`, or point BATCHWELL_REDIS_URL at yours."

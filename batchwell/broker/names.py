@@ -14,7 +14,7 @@ USER_TASKS = "batchwell.tasks"
 
 
 def request_queue(model: str) -> str:
-    """Where requests wait while no worker is ready for their model."""
+    """Where requests wait while no worker is ready for their model, or theirs has gone."""
     return f"batchwell.requests.{model}"
 
 
@@ -23,10 +23,10 @@ def bulk_queue(model: str, pinned: str | None = None) -> str:
 
 
 def request_queues(own: str, models: Iterable[str]) -> list[str]:
-    """What a worker reads on its main channel."""
+    """What a worker reads in its main lane."""
     return [own, INBOX, *map(request_queue, models)]
 
 
 def bulk_queues(own: str, model: str) -> list[str]:
-    """What it reads on a model's bulk channel."""
+    """What it reads in a model's bulk lane."""
     return [bulk_queue(model), bulk_queue(model, own)]

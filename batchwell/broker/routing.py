@@ -3,17 +3,14 @@
 import random
 import threading
 import time
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from kombu.transport.redis import Channel
-from redis import Redis
-
 from batchwell.broker import names
 from batchwell.errors import InputError, UnknownModelError, suggest
-from batchwell.settings import DEFAULT_RETENTION_S
+from batchwell.settings import Terms
 from batchwell.store.presence import Presence, WorkerReport
+from batchwell.store.queues import Queues
 
 UNMEASURED_S_PER_ROW = 0.01
 
@@ -29,9 +26,10 @@ class Cluster:
     depths: dict[str, int] = field(default_factory=dict)
     _sent_s: dict[str, float] = field(default_factory=dict)
 
-    @property
-    def retention_s(self) -> int:
-        return max((worker.retention_s for worker in self.workers), default=DEFAULT_RETENTION_S)
+    @cached_property
+    def terms(self) -> Terms:
+        """Workers should agree on them. If they do not, no work may expire early."""
+        return max((w.terms for w in self.workers), key=lambda t: t.retention_s, default=Terms())
 
     @cached_property
     def chunk_rows(self) -> dict[str, int]:
@@ -69,7 +67,7 @@ class Cluster:
             # Workers that share a queue draw from it at random, so each must have the model.
             if not ready or not all(worker.serves(model) for worker in ready):
                 continue
-            paces = (w.models[model].seconds_per_row or self._pace(model) for w in ready)
+            paces = (w.models[model].seconds_per_row or self.pace(model) for w in ready)
             cost_s[queue] = max(rows, 1) / sum(1 / pace for pace in paces)
             held_s = min(worker.wait_s for worker in ready) + self._sent_s.get(queue, 0.0)
             finish_s[queue] = held_s + (self.depths.get(queue, 0) + 1) * cost_s[queue]
@@ -79,8 +77,8 @@ class Cluster:
         self._sent_s[best] = self._sent_s.get(best, 0.0) + cost_s[best]
         return best
 
-    def _pace(self, model: str) -> float:
-        """For a worker that has not run the model: the best of the others, so that it is tried."""
+    def pace(self, model: str) -> float:
+        """The best worker's seconds a row. One that has not run the model gets it, and is tried."""
         served = (w.models[model].seconds_per_row for w in self.workers if model in w.models)
         return min(filter(None, served), default=UNMEASURED_S_PER_ROW)
 
@@ -95,9 +93,9 @@ def not_served(model: str | None, queue: str) -> InputError:
 class Router:
     """Keeps a recent view of the cluster, and of Redis's clock."""
 
-    def __init__(self, presence: Presence, redis: Redis) -> None:
+    def __init__(self, presence: Presence, queues: Queues) -> None:
         self._presence = presence
-        self._redis = redis
+        self._queues = queues
         self._lock = threading.Lock()
         self._cluster = Cluster([])
         self._looked = float("-inf")
@@ -121,21 +119,10 @@ class Router:
             self._look()
         return time.monotonic() + (self._clock_offset or 0.0)
 
-    def depths(self, queues: Iterable[str]) -> dict[str, int]:
-        """The messages waiting in each queue. kombu keeps a list for each priority."""
-        lists = [f"{Channel.sep}{step}" if step else "" for step in Channel.priority_steps]
-        queues = list(queues)
-        pipe = self._redis.pipeline(transaction=False)
-        for queue in queues:
-            for suffix in lists:
-                pipe.llen(queue + suffix)
-        lengths = iter(pipe.execute())
-        return {queue: sum(next(lengths) for _ in lists) for queue in queues}
-
     def _look(self) -> None:
         now, workers = self._presence.read()
         self._clock_offset = now - time.monotonic()
         cluster = Cluster(workers)
         if len(cluster.queues) > 1:
-            cluster.depths = self.depths(cluster.queues)
+            cluster.depths = self._queues.lengths(cluster.queues)
         self._cluster, self._looked = cluster, time.monotonic()

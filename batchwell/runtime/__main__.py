@@ -9,10 +9,10 @@ import traceback
 from typing import NoReturn
 
 from batchwell.errors import BatchwellError, ModelLoadError
-from batchwell.processes import die_with_parent
+from batchwell.processes import die_with_parent, exit_now
 from batchwell.runtime.engine import Engine
 from batchwell.runtime.model import Model, describe
-from batchwell.runtime.protocol import Failed, Load, Pipe, Ready, Run
+from batchwell.runtime.protocol import Drain, Drop, Failed, Load, Pipe, Ready, Run
 
 
 def main() -> NoReturn:
@@ -31,7 +31,7 @@ def main() -> NoReturn:
         if not isinstance(error, BatchwellError):
             traceback.print_exc()
         pipe.send(Failed(None, ModelLoadError.__name__, describe(error)))
-        _exit(1)
+        exit_now(1)
     engine = Engine(model, pipe)
     pipe.send(Ready(model.precision))
     threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()
@@ -39,20 +39,24 @@ def main() -> NoReturn:
         engine.serve()
     except BaseException:
         traceback.print_exc()
-    _exit(1)
+    exit_now(1)
 
 
 def _receive(pipe: Pipe, engine: Engine) -> None:
     try:
         while True:
-            run, body = pipe.receive()
-            assert isinstance(run, Run)
-            engine.accept(run, body)
+            match pipe.receive():
+                case Run() as run, body:
+                    engine.accept(run, body)
+                case Drop(ticket), _:
+                    engine.drop(ticket)
+                case Drain(), _:
+                    engine.drain()
     except ConnectionError:
-        _exit(0)
+        exit_now(0)
     except BaseException:
         traceback.print_exc()
-        _exit(1)
+        exit_now(1)
 
 
 def _leave_stopping_to_the_worker() -> None:
@@ -60,13 +64,6 @@ def _leave_stopping_to_the_worker() -> None:
     # systemd sends SIGTERM to every process at once, while the worker still has work to finish.
     signal.signal(signal.SIGTERM, lambda *_: None)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-
-
-def _exit(status: int) -> NoReturn:
-    """Leave without waiting for the predictor's own threads."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
 
 
 if __name__ == "__main__":

@@ -4,42 +4,39 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from batchwell import batches, wire
 from batchwell.batches import Batch, Indices
-from batchwell.errors import BatchwellError, InputError, PredictorError
+from batchwell.errors import (
+    BatchwellError,
+    DeadlineError,
+    InputError,
+    PredictorError,
+    WireError,
+)
+from batchwell.runtime.calls import Calls, is_out_of_memory
 from batchwell.runtime.model import Model, OutputError, describe
-from batchwell.runtime.protocol import Done, Failed, Pipe, Ran, Run
+from batchwell.runtime.protocol import Done, Failed, Message, Pipe, Returned, Run, Shrunk
 from batchwell.runtime.scheduler import Lane, Numbers, Scheduler
+from batchwell.runtime.work import MicroBatch, Work, halves, padded_cost
+from batchwell.wire import RowError
 
 _PREPARE_THREADS = min(8, os.cpu_count() or 1)
-
-
-@dataclass(eq=False)
-class _Work:
-    """One request or chunk."""
-
-    run: Run
-    params: dict[str, Any] = field(default_factory=dict)
-    batch: Batch = field(default_factory=list)
-    rows_left: int = 0
-    outputs: list[tuple[Indices, Batch]] = field(default_factory=list)
-    has_failed: bool = False
-
-
-_MicroBatch = list[tuple[_Work, Indices]]
+# After this many bad rows and no good one, a few spread over the batch decide whether to go on.
+_DOUBT_AFTER_ROWS = 16
+_PROBED_ROWS = 8
 
 
 class Engine:
     def __init__(self, model: Model, pipe: Pipe) -> None:
-        self._model, self._pipe = model, pipe
-        self._scheduler: Scheduler[_Work] = Scheduler(model.budget, time.monotonic)
+        self._model, self._pipe, self._calls = model, pipe, Calls(model, pipe)
+        self._scheduler: Scheduler[Work] = Scheduler(model.budget, time.monotonic)
+        self._works: dict[int, Work] = {}
         self._has_rows = threading.Condition()
         # A pool for each lane, so that a request is never prepared behind a job.
         self._preparers = {lane: ThreadPoolExecutor(_PREPARE_THREADS) for lane in Lane}
@@ -49,110 +46,167 @@ class Engine:
 
     def accept(self, run: Run, body: wire.Buffer) -> None:
         self._threads = run.threads
-        work = _Work(run)
+        with self._has_rows:
+            work = self._works[run.ticket] = Work(run, errors=list(run.errors))
         if self._model.is_quick_to_prepare:
             self._guarded(work, self._admit, body)
         else:
             self._preparers[run.lane].submit(self._guarded, work, self._admit, body)
 
+    def drop(self, ticket: int) -> None:
+        if work := self._works.get(ticket):
+            self._close(work, None)
+
+    def drain(self) -> None:
+        """Hand back the work that the model has not begun."""
+        with self._has_rows:
+            for work in [work for work in self._works.values() if not work.has_started]:
+                self._close(work, Returned(work.run.ticket))
+
     def serve(self) -> None:
         """Keep the model busy, on the calling thread, for ever."""
         while True:
-            with self._has_rows:
-                micro_batch = self._has_rows.wait_for(self._scheduler.cut)
-            self._share_cores()
-            self._run(micro_batch)
+            self._serve_one()
 
-    def _admit(self, work: _Work, body: wire.Buffer) -> None:
+    def _serve_one(self) -> None:
+        with self._has_rows:
+            micro_batch = self._has_rows.wait_for(self._scheduler.cut)
+            for work, _ in micro_batch:
+                work.has_started = True
+        self._share_cores()
+        # One row that is too large alone says nothing of the budget, and counts as 0.
+        if too_large := min(self._run(micro_batch), default=0):
+            self._pipe.send(Shrunk(self._scheduler.shrink(too_large // 2)))
+
+    def _admit(self, work: Work, body: wire.Buffer) -> None:
         work.params = wire.loads(work.run.params)
         self._model.check(work.params)
-        sent = wire.loads(body)
-        work.rows_left = batches.count(sent)
-        if work.rows_left:
-            work.batch, costs = self._prepare(work, sent, 0)
+        work.batch = sent = batches.as_batch(wire.loads(body))
+        if batches.count(sent) != work.run.rows:
+            raise WireError("A message is damaged: it does not hold the rows that it claims.")
+        work.places = np.arange(work.run.rows)
+        if work.errors:
+            work.places = np.delete(work.places, [e.row - work.run.first_row for e in work.errors])
+            work.batch = batches.take(sent, work.places)
+        if work.run.is_careful or not work.run.rows:
+            # Each row alone. No rows take a turn too, for the model to give its answer a shape.
+            key: Hashable = work
+            work.costs = np.full(max(len(work.places), 1), self._model.budget.tokens)
         else:
-            # It takes a turn all the same, for the model to give its empty answer a shape.
-            work.batch, costs = sent, np.ones(1, np.intp)
-        key = (work.run.params, batches.form(work.batch)) if work.rows_left else work
+            self._prepare(work)
+            key = (work.run.params, batches.form(work.batch))
+        work.rows_left = len(work.places)
         with self._has_rows:
-            self._scheduler.add(work, work.run.lane, key, costs)
-            self._has_rows.notify()
+            if work.run.rows and not work.rows_left:
+                self._finisher.submit(self._guarded, work, self._finish)
+            elif not work.is_over:
+                self._scheduler.add(work, work.run.lane, key, work.costs)
+                self._has_rows.notify()
 
-    def _prepare(self, work: _Work, batch: Batch, start: int) -> tuple[Batch, Numbers]:
+    def _prepare(self, work: Work) -> None:
+        parts = list(self._prepared(work, work.batch, work.places))
+        work.places = np.concatenate([work.places[:0], *(places for places, _, _ in parts)])
+        if parts:
+            work.batch = batches.join([batch for _, batch, _ in parts])
+            work.costs = np.concatenate([costs for _, _, costs in parts])
+
+    def _prepared(
+        self, work: Work, batch: Batch, places: Indices
+    ) -> Iterator[tuple[Indices, Batch, Numbers]]:
+        """The runs of rows that can be prepared, found by halving."""
+        if work.is_over:
+            return
         try:
-            return self._model.prepare(batch, work.params)
+            yield places, *self._calls.prepare(work, batch, places)
+            return
         except OutputError:
             raise
         except Exception as error:
-            rows = batches.count(batch)
-            if rows == 1:
-                raise self._blame(work, start, error) from None
-        half = rows // 2
-        left = self._prepare(work, batches.take(batch, slice(half)), start)
-        right = self._prepare(work, batches.take(batch, slice(half, rows)), start + half)
-        return batches.join([left[0], right[0]]), np.concatenate([left[1], right[1]])
+            if len(places) == 1:
+                self._row_failed(work, int(places[0]), error, self._prepare_alone)
+                return
+        for half in (slice(len(places) // 2), slice(len(places) // 2, None)):
+            yield from self._prepared(work, batches.take(batch, half), places[half])
 
-    def _run(self, micro_batch: _MicroBatch) -> None:
-        """Run the rows. If the model raises, halve them until the row at fault stands alone."""
-        micro_batch = [(work, rows) for work, rows in micro_batch if not work.has_failed]
+    def _run(self, micro_batch: MicroBatch) -> list[int]:
+        """Run the rows, halving them at an error. Returns the sizes that ran out of memory."""
+        micro_batch = [(work, rows) for work, rows in micro_batch if self._is_wanted(work)]
         if not micro_batch:
-            return
+            return []
         work, rows = micro_batch[0]
-        if not work.rows_left:
+        if not work.run.rows:
             self._run_empty(work)
-            return
+            return []
         try:
-            self._predict(micro_batch)
-            return
+            self._share_out(micro_batch, self._calls.predict(micro_batch))
+            return []
         except Exception as error:
-            is_alone = len(micro_batch) == 1
+            is_alone, is_too_large = len(micro_batch) == 1, is_out_of_memory(error)
             if is_alone and isinstance(error, OutputError):
                 self._fail(work, error)
-                return
+                return []
             if is_alone and len(rows) == 1:
-                self._fail(work, self._blame(work, int(rows[0]), error))
-                return
+                self._row_failed(work, int(work.places[rows[0]]), error, self._predict_alone)
+                self._count_off(work, 1)
+                return [0] if is_too_large else []
         # Outside the handler, whose traceback would keep the failed call's tensors alive.
-        for half in _halves(micro_batch):
-            self._run(half)
+        sizes = [size for half in halves(micro_batch) for size in self._run(half)]
+        return [*sizes, padded_cost(micro_batch)] if is_too_large else sizes
 
-    def _predict(self, micro_batch: _MicroBatch) -> None:
-        batch = batches.join([batches.take(work.batch, rows) for work, rows in micro_batch])
-        size, started = batches.count(batch), time.monotonic()
-        outputs = self._model.predict(batch, micro_batch[0][0].params)
-        self._finisher.submit(self._pipe.send, Ran(size, time.monotonic() - started))
+    def _is_wanted(self, work: Work) -> bool:
+        if work.run.deadline is not None and time.monotonic() > work.run.deadline:
+            self._fail(work, DeadlineError("The deadline passed before the work was done."))
+        return not work.is_over
+
+    def _share_out(self, micro_batch: MicroBatch, outputs: Batch) -> None:
         start = 0
         for work, rows in micro_batch:
             # A copy, as the predictor may write its next outputs to the same buffer.
             work.outputs.append((rows, batches.take(outputs, np.arange(start, start + len(rows)))))
             start += len(rows)
-            work.rows_left -= len(rows)
-            if not work.rows_left:
-                self._finisher.submit(self._guarded, work, self._finish)
+            self._count_off(work, len(rows))
 
-    def _run_empty(self, work: _Work) -> None:
+    def _count_off(self, work: Work, rows: int) -> None:
+        work.rows_left -= rows
+        if not work.rows_left:
+            self._finisher.submit(self._guarded, work, self._finish)
+
+    def _run_empty(self, work: Work) -> None:
+        nothing = [(work, work.places)]
         try:
-            outputs = self._model.predict(
-                self._model.prepare(work.batch, work.params)[0], work.params
-            )
+            work.batch, _ = self._calls.prepare(work, work.batch, work.places)
+            self._share_out(nothing, self._calls.predict(nothing))
         except Exception:
             # Few predictors are written for no rows, and the answer is plain without them.
-            outputs = []
-        work.outputs.append((np.arange(0), outputs))
-        self._finisher.submit(self._guarded, work, self._finish)
+            self._share_out(nothing, [])
 
-    def _finish(self, work: _Work) -> None:
-        places = np.concatenate([rows for rows, _ in work.outputs])
-        outputs = batches.join([outputs for _, outputs in work.outputs])
-        if (np.diff(places) < 0).any():
-            outputs = batches.take(outputs, np.argsort(places))
+    def _finish(self, work: Work) -> None:
         try:
-            body = wire.dumps(outputs)
+            body = wire.dumps(work.in_order())
         except InputError as error:
             raise OutputError(f"Model {self._model.name!r} gave a bad output. {error}") from None
-        self._pipe.send(Done(work.run.ticket), [body])
+        if self._close(work, None):
+            self._pipe.send(Done(work.run.ticket, sorted(work.errors)), [body])
 
-    def _guarded(self, work: _Work, step: Callable[..., None], *arguments: Any) -> None:
+    def _row_failed(
+        self, work: Work, place: int, error: Exception, retry: Callable[[Work, Indices], Any]
+    ) -> None:
+        kind = InputError if isinstance(error, InputError) else PredictorError
+        row = work.run.first_row + place
+        cause = f"Model {self._model.name!r} failed on row {row}: {_printable(describe(error))}"
+        work.errors.append(RowError(row, kind.__name__, cause))
+        if not work.run.is_partial:
+            self._fail(work, kind(cause))
+        elif _is_in_doubt(work) and not _any_row_works(work, retry):
+            self._fail(work, kind(f"Every row that was tried has failed. {cause}"))
+
+    def _prepare_alone(self, work: Work, row: Indices) -> Any:
+        return self._calls.prepare(work, batches.take(work.batch, row), work.places[row])
+
+    def _predict_alone(self, work: Work, row: Indices) -> Any:
+        return self._calls.predict([(work, row)])
+
+    def _guarded(self, work: Work, step: Callable[..., None], *arguments: Any) -> None:
         """Whatever goes wrong in a step, its caller hears of it."""
         try:
             step(work, *arguments)
@@ -161,19 +215,20 @@ class Engine:
         except BaseException as error:
             self._fail(work, PredictorError(f"Model {self._model.name!r}: {describe(error)}"))
 
-    def _blame(self, work: _Work, row: int, error: Exception) -> BatchwellError:
-        kind = InputError if isinstance(error, InputError) else PredictorError
-        row += work.run.first_row
-        return kind(f"Model {self._model.name!r} failed on row {row}: {describe(error)}")
-
-    def _fail(self, work: _Work, error: BatchwellError) -> None:
-        work.has_failed = True
-        with self._has_rows:
-            self._scheduler.drop(work)
+    def _fail(self, work: Work, error: BatchwellError) -> None:
         # A predictor's own subclass exists only in this process.
         kind = next(k for k in type(error).__mro__ if k.__module__ == BatchwellError.__module__)
-        message = str(error).encode(errors="backslashreplace").decode()
-        self._finisher.submit(self._pipe.send, Failed(work.run.ticket, kind.__name__, message))
+        self._close(work, Failed(work.run.ticket, kind.__name__, _printable(str(error))))
+
+    def _close(self, work: Work, last_word: Message | None) -> bool:
+        """False if it was closed already."""
+        with self._has_rows:
+            work.is_over = True
+            self._scheduler.drop(work)
+            was_open = self._works.pop(work.run.ticket, None) is not None
+        if was_open and last_word:
+            self._finisher.submit(self._pipe.send, last_word)
+        return was_open
 
     def _share_cores(self) -> None:
         torch = sys.modules.get("torch")
@@ -182,10 +237,21 @@ class Engine:
             torch.set_num_threads(self._threads_in_use)
 
 
-def _halves(micro_batch: _MicroBatch) -> list[_MicroBatch]:
-    """Split between callers first, so that the innocent ones are done soonest."""
-    if len(micro_batch) > 1:
-        middle = len(micro_batch) // 2
-        return [micro_batch[:middle], micro_batch[middle:]]
-    work, rows = micro_batch[0]
-    return [[(work, half)] for half in np.array_split(np.sort(rows), 2)]
+def _is_in_doubt(work: Work) -> bool:
+    """Only at a batch's start: a run of bad rows further on is what `partial` is for."""
+    is_start = work.run.first_row == 0 and work.run.rows > 2 * _DOUBT_AFTER_ROWS
+    return is_start and len(work.errors) == _DOUBT_AFTER_ROWS and not work.outputs
+
+
+def _any_row_works(work: Work, retry: Callable[[Work, Indices], Any]) -> bool:
+    for row in np.linspace(len(work.places) - 1, 0, _PROBED_ROWS, dtype=np.intp):
+        try:
+            retry(work, np.array([row]))
+        except Exception:
+            continue
+        return True
+    return False
+
+
+def _printable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

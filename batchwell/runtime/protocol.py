@@ -1,5 +1,6 @@
 """What a worker and its predictor process say to each other, over a socket pair."""
 
+import select
 import socket
 import struct
 import threading
@@ -10,7 +11,7 @@ import numpy as np
 
 from batchwell.runtime.scheduler import Lane
 from batchwell.settings import ModelSettings
-from batchwell.wire import Buffer
+from batchwell.wire import Buffer, RowError
 
 
 class _Message(msgspec.Struct, tag=True, frozen=True):
@@ -30,26 +31,69 @@ class Run(_Message, frozen=True):
 
     ticket: int
     lane: Lane
+    rows: int
     params: bytes
     first_row: int
     """This batch's place in its job, for naming a bad row."""
     threads: int | None
+    deadline: float | None
+    is_partial: bool
+    is_careful: bool
+    """After a crash: prepare and run each row by itself, so that the next crash names one."""
+    errors: list[RowError]
+    """Rows that have taken the blame for a crash, and are left out."""
+
+
+class Drop(_Message, frozen=True):
+    ticket: int
+
+
+class Drain(_Message, frozen=True):
+    """Hand back whatever has not begun."""
+
+
+# The rest come from the predictor process.
 
 
 class Ready(_Message, frozen=True):
     precision: str | None
 
 
-class Ran(_Message, frozen=True):
-    """One micro-batch has been through the model."""
+class Began(_Message, frozen=True):
+    """The predictor is about to be called."""
 
+    number: int
+    tickets: list[int]
+    row: int | None
+    """Its place in the run, if the call has only one."""
+
+
+class Ended(_Message, frozen=True):
+    number: int
     rows: int
+    """0 unless a micro-batch has been through the model."""
     seconds: float
 
 
-class Done(_Message, frozen=True):
-    """Followed by the encoded outputs."""
+class Broke(_Message, frozen=True):
+    """A call has left the device unusable."""
 
+    number: int
+    cause: str
+
+
+class Shrunk(_Message, frozen=True):
+    tokens: int
+
+
+class Done(_Message, frozen=True):
+    """Followed by the encoded outputs of the rows that have no error."""
+
+    ticket: int
+    errors: list[RowError]
+
+
+class Returned(_Message, frozen=True):
     ticket: int
 
 
@@ -60,7 +104,9 @@ class Failed(_Message, frozen=True):
     message: str
 
 
-Message = Load | Run | Ready | Ran | Done | Failed
+Message = (Load | Run | Drop | Drain) | (
+    Ready | Began | Ended | Broke | Shrunk | Done | Returned | Failed
+)
 
 _LENGTHS = struct.Struct("<IQ")
 _decode = msgspec.msgpack.Decoder(Message).decode
@@ -72,6 +118,8 @@ class Pipe:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._sending = threading.Lock()
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
 
     def send(self, message: Message, body: Sequence[Buffer] = ()) -> None:
         head = msgspec.msgpack.encode(message)
@@ -86,9 +134,8 @@ class Pipe:
         head, body = _LENGTHS.unpack(self._read(_LENGTHS.size))
         return _decode(self._read(head)), self._read(body)
 
-    def hang_up(self) -> None:
-        """End the conversation for both sides, even if a forked process holds the socket too."""
-        self._socket.shutdown(socket.SHUT_RDWR)
+    def is_readable(self, timeout: float) -> bool:
+        return bool(self._poller.poll(timeout * 1000))
 
     def close(self) -> None:
         self._socket.close()

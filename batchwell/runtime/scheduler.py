@@ -61,6 +61,11 @@ class Scheduler(Generic[Owner]):
         for waiting in self._lanes.values():
             waiting.pop(owner, None)
 
+    def shrink(self, tokens: int) -> int:
+        """Lower the budget, and return its tokens."""
+        self._budget = Budget(self._budget.rows, max(1, min(tokens, self._budget.tokens)))
+        return self._budget.tokens
+
     def cut(self) -> list[tuple[Owner, Numbers]]:
         """The next micro-batch, as each owner's row indices. Call it when the model is free."""
         lane = self._lanes[self._next_lane()]

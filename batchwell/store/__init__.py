@@ -1,4 +1,5 @@
-"""What Batchwell keeps in Redis beside Celery's queues and results.
+"""What Batchwell keeps in Redis beside Celery's results.
 
-Each module opens with the keys that it owns, and no other code touches them.
+Each module opens with the keys that it owns, and no other code touches them. A URL's
+`prefix` goes before every one.
 """

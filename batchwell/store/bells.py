@@ -13,24 +13,29 @@ from contextlib import closing
 from typing import Any
 from uuid import uuid4
 
-from redis import Redis, RedisError
+from redis import RedisError
+
+from batchwell.store.server import Server
 
 _WAITERS_TTL_S = 60
 _IDLE_S = 30.0
 
 _SET_AND_RING = """
-local key, waiters, value, ttl = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
-redis.call('SET', key, value, 'EX', ttl)
-redis.call('PUBLISH', key, value)  -- where a stock Celery backend listens
-for _, channel in ipairs(redis.call('SMEMBERS', waiters)) do redis.call('PUBLISH', channel, key) end
+local result, value, ttl = ARGV[1], ARGV[2], ARGV[3]
+local waiters = key('batchwell:waiters:' .. result)
+even_if_full()
+redis.call('SET', result, value, 'EX', ttl)
+redis.call('PUBLISH', result, value)  -- where a stock Celery backend listens
+for _, bell in ipairs(redis.call('SMEMBERS', waiters)) do redis.call('PUBLISH', bell, result) end
 redis.call('DEL', waiters)
 """
 
 _GET_OR_WAIT = """
-local key, waiters, channel, ttl = KEYS[1], KEYS[2], ARGV[1], ARGV[2]
-local value = redis.call('GET', key)
-if not value or ARGV[3] == 'again' then
-    redis.call('SADD', waiters, channel)
+local result, bell, ttl = ARGV[1], ARGV[2], ARGV[3]
+local waiters, value = key('batchwell:waiters:' .. result), redis.call('GET', result)
+if not value or ARGV[4] == 'again' then
+    even_if_full()
+    redis.call('SADD', waiters, bell)
     redis.call('EXPIRE', waiters, ttl)
 end
 return value
@@ -40,18 +45,18 @@ return value
 class Bells:
     """One subscription and one thread, however many threads and coroutines wait."""
 
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
-        self._set_and_ring = redis.register_script(_SET_AND_RING)
-        self._get_or_wait = redis.register_script(_GET_OR_WAIT)
-        self._channel = f"batchwell:bell:{uuid4().hex}"
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._set_and_ring = server.script(_SET_AND_RING)
+        self._get_or_wait = server.script(_GET_OR_WAIT)
+        self._channel = server.key(f"batchwell:bell:{uuid4().hex}")
         self._lock = threading.Lock()
         self._bells: dict[bytes, set[Future[None]]] = {}
         self._listener: threading.Thread | None = None
         self._listen_until = 0.0
 
     def store(self, key: bytes, value: bytes, ttl: int) -> None:
-        self._set_and_ring([key, _waiters(key)], [value, ttl])
+        self._set_and_ring(key, value, ttl)
 
     def watch(self, key: bytes, bell: Future[None], again: bool) -> Any:
         """The value of `key`. If it has none, or with `again`, `bell` rings at the next `store`."""
@@ -61,8 +66,7 @@ class Bells:
             if self._listener is None:
                 self._listener = threading.Thread(target=self._listen, name="bells", daemon=True)
                 self._listener.start()
-        arguments = [self._channel, _WAITERS_TTL_S, "again" if again else ""]
-        return self._get_or_wait([key, _waiters(key)], arguments)  # type: ignore[arg-type]
+        return self._get_or_wait(key, self._channel, _WAITERS_TTL_S, "again" if again else "")
 
     def unwatch(self, key: bytes, bell: Future[None]) -> None:
         with self._lock:
@@ -77,7 +81,7 @@ class Bells:
     def _listen(self) -> None:
         while self._is_wanted():
             try:
-                with closing(self._redis.pubsub()) as subscription:
+                with closing(self._server.pubsub()) as subscription:
                     subscription.subscribe(self._channel)
                     while time.monotonic() < self._listen_until:
                         if message := subscription.get_message(timeout=0.25):
@@ -98,7 +102,3 @@ class Bells:
             bells = [bell for key in keys for bell in self._bells.pop(key, ())]
         for bell in bells:
             bell.set_result(None)
-
-
-def _waiters(key: bytes) -> bytes:
-    return b"batchwell:waiters:" + key

@@ -9,10 +9,12 @@ from collections.abc import Iterable
 from typing import Any
 from uuid import uuid4
 
-from redis import Redis
+from redis import ResponseError
 
 from batchwell import batches, wire
 from batchwell.errors import LostError
+from batchwell.partial import PartialResult
+from batchwell.store.server import Server
 from batchwell.wire import Buffer, Parcel, Reference
 
 INLINE_BYTES = 64 * 1024
@@ -23,36 +25,34 @@ _PIECES_PER_TRIP = 8
 
 
 class Payloads:
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
+    def __init__(self, server: Server) -> None:
+        self._server = server
 
     def put(self, data: Buffer, ttl: int, name: str | None = None) -> Reference:
         reference = Reference(name or uuid4().hex, len(data))
-        key, view = _key(reference.name), memoryview(data)
-        for numbers in _trips(reference):
-            pipe = self._redis.pipeline(transaction=False)
-            for number in numbers:
-                start = number * _PIECE_BYTES
-                pipe.hset(key, str(number), view[start : start + _PIECE_BYTES])
-            pipe.expire(key, ttl)
-            pipe.execute()
+        key, view = self._key(reference.name), memoryview(data)
+        try:
+            for numbers in _trips(reference):
+                pieces = (
+                    ("HSET", key, n, view[n * _PIECE_BYTES :][:_PIECE_BYTES]) for n in numbers
+                )
+                self._server.in_one_trip(*pieces, ("EXPIRE", key, ttl))
+        except ResponseError:
+            self.free([reference.name])  # Redis is full, and half of a payload is of no use.
+            raise
         return reference
 
-    def wrap(self, data: Buffer, rows: int, ttl: int) -> Parcel:
-        """An encoded batch, ready for a message: inline if it is small."""
-        return Parcel(rows, [bytes(data) if len(data) <= INLINE_BYTES else self.put(data, ttl)])
+    def wrap(self, data: Buffer, ttl: int, name: str | None = None) -> bytes | Reference:
+        """An encoded batch as a part of a parcel: inline if it is small."""
+        return bytes(data) if len(data) <= INLINE_BYTES else self.put(data, ttl, name)
 
-    def read(self, parcel: Parcel) -> list[bytes]:
-        """The encoded batch in a parcel of one part, in pieces."""
-        (part,) = parcel.parts
-        return self._pieces(part)
-
-    def _pieces(self, part: bytes | Reference) -> list[bytes]:
+    def read(self, part: bytes | Reference) -> list[bytes]:
+        """The encoded batch, in pieces."""
         if isinstance(part, bytes):
             return [part]
         pieces: list[bytes] = []
         for numbers in _trips(part):
-            found: Any = self._redis.hmget(_key(part.name), [str(number) for number in numbers])
+            found: Any = self._server.hmget(self._key(part.name), list(map(str, numbers)))
             if None in found:
                 raise LostError(
                     "Rows that were stored in Redis are gone: they were forgotten, evicted, or "
@@ -64,31 +64,31 @@ class Payloads:
     def unwrap(self, value: Any) -> Any:
         """`value` with its parcels opened. A chord hands them over in a list."""
         if isinstance(value, Parcel):
-            parts = (bytearray().join(self._pieces(part)) for part in value.parts)
-            return batches.join([wire.loads(part) for part in parts])
+            parts = [wire.loads(bytearray().join(self.read(part))) for part in value.parts]
+            # A chunk whose rows all failed is an empty list, whatever form the others have.
+            outputs = batches.join(list(filter(batches.count, parts)) or parts[:1])
+            if value.errors is None:
+                return outputs
+            return PartialResult.of(outputs, value.rows, value.errors)
         if isinstance(value, list) and Parcel in set(map(type, value)):
             return [self.unwrap(item) for item in value]
         return value
 
     def keep(self, names: Iterable[str], ttl: int) -> None:
-        pipe = self._redis.pipeline(transaction=False)
-        for name in names:
-            pipe.expire(_key(name), ttl)
-        pipe.execute()
+        self._server.in_one_trip(*(("EXPIRE", self._key(name), ttl) for name in names))
 
     def free(self, names: Iterable[str]) -> None:
-        if keys := [_key(name) for name in names]:
-            self._redis.unlink(*keys)
+        if keys := list(map(self._key, names)):
+            self._server.unlink(*keys)
+
+    def _key(self, name: str) -> str:
+        return self._server.key(f"batchwell:payload:{name}")
 
 
 def names_in(value: Any) -> list[str]:
     """The payloads that `value` refers to, if it is a parcel."""
     parts = value.parts if isinstance(value, Parcel) else []
     return [part.name for part in parts if isinstance(part, Reference)]
-
-
-def _key(name: str) -> str:
-    return f"batchwell:payload:{name}"
 
 
 def _trips(reference: Reference) -> Iterable[range]:

@@ -7,7 +7,9 @@ batchwell:workers    hash    node name -> JSON `WorkerReport`
 from typing import Any, Literal
 
 import msgspec
-from redis import Redis
+
+from batchwell.settings import Terms
+from batchwell.store.server import Server
 
 VERSION = 1
 LIVE_S = 6.0
@@ -16,6 +18,12 @@ WorkerState = Literal["loading", "ready", "stopping"]
 
 _KEY = "batchwell:workers"
 _FORGET_S = 60
+
+_PUBLISH = f"""
+even_if_full()
+redis.call('HSET', key('{_KEY}'), ARGV[1], ARGV[2])
+redis.call('EXPIRE', key('{_KEY}'), {_FORGET_S})
+"""
 
 
 class ServedModel(msgspec.Struct, kw_only=True):
@@ -30,6 +38,7 @@ class ServedModel(msgspec.Struct, kw_only=True):
     chunks: int
     failures: int
     micro_batches: int
+    restarts: int
 
 
 class WorkerReport(msgspec.Struct, kw_only=True):
@@ -48,7 +57,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     default_model: str | None
     chunk_rows: dict[str, int]
     """For every model in the worker's config, whichever queue serves it."""
-    retention_s: int
+    terms: Terms
     separate_results: bool
     models: dict[str, ServedModel]
     wait_s: float
@@ -59,25 +68,20 @@ class WorkerReport(msgspec.Struct, kw_only=True):
 
 
 class Presence:
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
+    def __init__(self, server: Server) -> None:
+        self._server, self._key = server, server.key(_KEY)
+        self._publish = server.script(_PUBLISH)
 
     def publish(self, report: WorkerReport) -> None:
-        report.seen = _seconds(self._redis.time())
-        pipe = self._redis.pipeline()
-        pipe.hset(_KEY, report.name, msgspec.json.encode(report))
-        pipe.expire(_KEY, _FORGET_S)
-        pipe.execute()
+        report.seen = _seconds(self._server.time())
+        self._publish(report.name, msgspec.json.encode(report))
 
     def withdraw(self, name: str) -> None:
-        self._redis.hdel(_KEY, name)
+        self._server.hdel(self._key, name)
 
     def read(self) -> tuple[float, list[WorkerReport]]:
         """Redis's time, and the live workers by name."""
-        pipe = self._redis.pipeline(transaction=False)
-        pipe.time()
-        pipe.hvals(_KEY)
-        clock, found = pipe.execute()
+        clock, found = self._server.in_one_trip(("TIME",), ("HVALS", self._key))
         now = _seconds(clock)
         reports = sorted(map(_decode, found), key=lambda report: report.name)
         for report in reports:

@@ -1,64 +1,170 @@
-"""What was sent under each id, and how far it has got.
+"""What was sent under each id, how far it has got, and how it ended.
 
 batchwell:record:<id>    hash    expires after the retention time, counted from its last change
     order        JSON    the `Order`
+    label        text    the order's label again, for scripts
+    sent         1       set in the same step as its messages are queued
     done         int     rows in finished chunks
-    error        JSON    [class name, message] of the first failure; the rest of a job is skipped
-    chunk:<n>    JSON    the `Receipt` of chunk n; the first one written stands
+    chunk:<n>    JSON    the `Receipt` of chunk n
+    end          JSON    null for success, or [class name, message]; the first one written stands
+    spare        JSON    a copy of a job's gather message, for the list named by spare_list
+    gatherer     text    the delivery tag of the one gather message that counts
+
+A worker's write names its lease, and is refused once that is lost.
+
+A chord can drop its gather, and a sender can die. So at those two moments the spare gather is held
+under a lease that nobody renews: unless the real step comes first, it lapses onto the queue.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from redis import Redis
 
 from batchwell import errors, wire
 from batchwell.errors import BatchwellError
-from batchwell.wire import Reference
+from batchwell.settings import Terms
+from batchwell.store import queues
+from batchwell.store.server import Server
+from batchwell.wire import Reference, RowError
 
 VERSION = 1
 
-_ADD_RECEIPT = """
-local key, field, receipt, rows, ttl = KEYS[1], ARGV[1], ARGV[2], ARGV[3], ARGV[4]
-if redis.call('EXISTS', key) == 0 or redis.call('HEXISTS', key, 'error') == 1 then return 0 end
-if redis.call('HSETNX', key, field, receipt) == 0 then return 0 end
-redis.call('HINCRBY', key, 'done', rows)
-redis.call('EXPIRE', key, ttl)
+_LUA = (
+    queues.LUA
+    + """
+local record = key('batchwell:record:' .. ARGV[1])
+local function get(field) return redis.call('HGET', record, field) end
+local function spare() return get('label') .. ':spare' end
+local function hold_spare(seconds) hold(spare(), get('spare_list'), get('spare'), seconds) end
+local function holds(lease) return lease == '' or redis.call('ZSCORE', leases, lease) end
+"""
+)
+
+# A record is replaced only by the worker that plans it, and only until that has queued the work.
+_OPEN = """
+local order, label, ttl, replaces = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
+if get('label') == label then return 'ours' end
+local is_unplanned = get('label') == replaces or not get('sent')
+if get('label') and (replaces == '' or get('end') or not is_unplanned) then return 'taken' end
+local list, message, seconds, is_job = ARGV[6], ARGV[7], tonumber(ARGV[8]), ARGV[9] == '1'
+if redis.call('LLEN', key(ARGV[10])) >= tonumber(ARGV[11]) then return 'crowded' end
+local last = get('label') and spare()
+redis.call('HSET', record, 'order', order, 'label', label)
+redis.call('EXPIRE', record, ttl)
+if last then release(last) end
+if is_job then
+    redis.call('HSET', record, 'spare_list', list, 'spare', message)
+    redis.call('HDEL', record, 'sent')
+    hold_spare(seconds)
+else
+    redis.call('HSET', record, 'sent', 1)
+    if seconds > 0 then hold(label .. ':later', list, message, seconds) else put(list, message) end
+end
+if ARGV[12] then redis.pcall('PUBLISH', ARGV[12], ARGV[13]) end
+return 'ours'
+"""
+
+_COMMIT = """
+local label, list, seconds = ARGV[2], ARGV[3], tonumber(ARGV[4])
+if get('label') ~= label then return 0 end
+if get('sent') then return 1 end
+if get('end') or not holds(spare()) then return 0 end
+redis.call('HSET', record, 'sent', 1)
+release(spare())
+local backlog = BACKLOG .. label
+if seconds > 0 then hold(label .. ':later', list, backlog, seconds) else put(list, backlog) end
 return 1
 """
 
-_ADD_ERROR = """
-local key, error, receipt = KEYS[1], ARGV[1], ARGV[2]
-if redis.call('EXISTS', key) == 0 or redis.call('HEXISTS', key, receipt) == 1 then return 0 end
-return redis.call('HSETNX', key, 'error', error)
+_ADD_RECEIPT = """
+local lease, field, receipt, rows, all_rows = ARGV[2], ARGV[3], ARGV[4], ARGV[5], ARGV[6]
+if get(field) then return get(field) == receipt end
+if not get('label') or get('end') or not holds(lease) then return false end
+even_if_full()
+redis.call('HSET', record, field, receipt)
+redis.call('EXPIRE', record, ARGV[7])
+if redis.call('HINCRBY', record, 'done', rows) == tonumber(all_rows) then hold_spare(ARGV[8]) end
+return true
+"""
+
+_END = """
+local lease, outcome, ttl = ARGV[2], ARGV[3], ARGV[4]
+if not get('label') or not holds(lease) then return false end
+even_if_full()
+if redis.call('HSETNX', record, 'end', outcome) == 1 then
+    redis.call('EXPIRE', record, ttl)
+    give_back(get('label') .. ':later')
+    if get('spare') and not get('gatherer') then
+        redis.call('UNLINK', key(BACKLOG .. get('label')))
+        hold_spare(0)
+        give_back(spare())
+    end
+end
+return get('end')
+"""
+
+_CLAIM_GATHER = """
+if get('label') ~= ARGV[2] then return false end
+even_if_full()
+redis.call('HSETNX', record, 'gatherer', ARGV[3])
+release(spare())
+return get('gatherer') == ARGV[3]
+"""
+
+_DELETE = """
+if not get('label') then return end
+release(spare())
+release(get('label') .. ':later')
+redis.call('UNLINK', key(BACKLOG .. get('label')), record)
 """
 
 
 class Order(msgspec.Struct, frozen=True, kw_only=True):
     version: int = VERSION
+    label: str
+    """Random, for each sending. It names the payloads, the chord and the leases."""
     rows: int
     model: str | None
     """None asks for the default model."""
     queue: str | None = None
     """The queue that the caller pinned."""
+    sent_to: str = ""
     deadline: float | None = None
     """By Redis's clock, which all hosts share."""
+    partial: bool = False
     planned: bool = True
     """False if no worker was up to say how the model's batches are split."""
+    replaces: str | None = None
+    """The label under which it was sent before a worker planned it."""
     chunks: int = 0
     """0 for a request."""
+
+    def input_name(self, chunk: int) -> str:
+        return f"{self.label}:{chunk}"
 
 
 class Receipt(msgspec.Struct, frozen=True):
     rows: int
     outputs: Reference
+    errors: list[RowError] = []
 
 
 class Record(NamedTuple):
     order: Order
+    is_sent: bool
     done: int
+    has_ended: bool
     error: BatchwellError | None
+
+
+class Posting(NamedTuple):
+    """What `open` queues: a request's message, or a job's spare gather."""
+
+    list: str
+    message: str
+    after_s: float
 
 
 @dataclass(frozen=True)
@@ -70,48 +176,87 @@ class Progress:
     state: Literal["pending", "done", "failed", "cancelled"]
 
 
-class Records:
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
-        self._add_receipt = redis.register_script(_ADD_RECEIPT)
-        self._add_error = redis.register_script(_ADD_ERROR)
+class Disowned(Exception):
+    """A message no longer counts: its record is gone, its lease lost, or its work passed on."""
 
-    def open(self, id: str, order: Order, ttl: int) -> None:
-        pipe = self._redis.pipeline()
-        pipe.hset(_key(id), "order", msgspec.json.encode(order))
-        pipe.expire(_key(id), ttl)
-        pipe.execute()
+
+class Records:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._open = server.script(_LUA + _OPEN)
+        self._commit = server.script(_LUA + _COMMIT)
+        self._add_receipt = server.script(_LUA + _ADD_RECEIPT)
+        self._end = server.script(_LUA + _END)
+        self._claim_gather = server.script(_LUA + _CLAIM_GATHER)
+        self._delete = server.script(_LUA + _DELETE)
+
+    def open(
+        self,
+        id: str,
+        order: Order,
+        posting: Posting,
+        *,
+        ttl: int,
+        max_waiting: int,
+        event: tuple[str, ...] = (),
+    ) -> Literal["ours", "taken", "crowded"]:
+        """Write the record, queue a request's message, and publish its event, in one step."""
+        record = (id, msgspec.json.encode(order), order.label, ttl, order.replaces or "")
+        is_job = int(order.chunks > 0)
+        return self._open(*record, *posting, is_job, order.sent_to, max_waiting, *event).decode()
+
+    def commit(self, id: str, order: Order, list: str, after_s: float) -> bool:
+        """Queue a job's backlog. False if the job was ended while it was being sent."""
+        return bool(self._commit(id, order.label, list, after_s))
 
     def get(self, id: str) -> Record | None:
-        found: Any = self._redis.hmget(_key(id), ["order", "done", "error"])
-        order, done, error = found
+        found: Any = self._server.hmget(self._key(id), ["order", "sent", "done", "end"])
+        order, sent, done, end = found
         if order is None:
             return None
         fields = msgspec.json.decode(order)
         wire.require_version(fields["version"], VERSION, "job record")
-        if error is not None:
-            kind, message = msgspec.json.decode(error)
-            error = errors.by_name(kind)(message)
-        return Record(msgspec.convert(fields, Order), int(done or 0), error)
+        order = msgspec.convert(fields, Order)
+        return Record(order, bool(sent), int(done or 0), bool(end), _error(end))
 
-    def add_receipt(self, id: str, chunk: int, receipt: Receipt, ttl: int) -> bool:
-        """False if the job has no use for it: the chunk is done already, or the job is over."""
-        encoded = msgspec.json.encode(receipt)
-        return bool(self._add_receipt([_key(id)], [f"chunk:{chunk}", encoded, receipt.rows, ttl]))
+    def add_receipt(
+        self, id: str, order: Order, chunk: int, receipt: Receipt, lease: str, terms: Terms
+    ) -> bool:
+        """False if the job has no use for it."""
+        encoded = (f"chunk:{chunk}", msgspec.json.encode(receipt), receipt.rows, order.rows)
+        return bool(self._add_receipt(id, lease, *encoded, terms.retention_s, terms.lease_s))
 
-    def receipts(self, id: str, chunks: range) -> list[Receipt | None]:
+    def receipts(self, id: str, chunks: Iterable[int]) -> list[Receipt | None]:
         fields = [f"chunk:{chunk}" for chunk in chunks]
-        found: Any = self._redis.hmget(_key(id), fields) if fields else []
+        found: Any = self._server.hmget(self._key(id), fields) if fields else []
         return [raw and msgspec.json.decode(raw, type=Receipt) for raw in found]
 
-    def add_error(self, id: str, error: BatchwellError, unless_done: int | None = None) -> bool:
-        """The first error stands. One from a second run of a chunk that is done does not count."""
-        encoded = msgspec.json.encode([type(error).__name__, str(error)])
-        return bool(self._add_error([_key(id)], [encoded, f"chunk:{unless_done}"]))
+    def end(
+        self, id: str, error: BatchwellError | None, ttl: int, lease: str = ""
+    ) -> BatchwellError | None:
+        """Propose how the work ends, and return how it does. An error stops a job's chunks."""
+        outcome = msgspec.json.encode(error and [type(error).__name__, str(error)])
+        standing = self._end(id, lease, outcome, ttl)
+        if standing is None:
+            raise Disowned
+        return _error(standing)
+
+    def claim_gather(self, id: str, label: str, tag: str) -> bool:
+        """True for the first gather message that asks, however often it is delivered."""
+        return bool(self._claim_gather(id, label, tag))
 
     def delete(self, id: str) -> None:
-        self._redis.unlink(_key(id))
+        self._delete(id)
+
+    def _key(self, id: str) -> str:
+        return self._server.key(f"batchwell:record:{id}")
 
 
-def _key(id: str) -> str:
-    return f"batchwell:record:{id}"
+def spare_lease(order: Order) -> str:
+    """A job's sender renews it, to show that it lives."""
+    return f"{order.label}:spare"
+
+
+def _error(end: bytes | None) -> BatchwellError | None:
+    found = end and msgspec.json.decode(end)
+    return errors.by_name(found[0])(found[1]) if found else None

@@ -1,0 +1,72 @@
+"""Calls the predictor with the worker looking on, which then knows what a crash interrupted."""
+
+import itertools
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from batchwell import batches
+from batchwell.batches import Batch, Indices
+from batchwell.processes import exit_now
+from batchwell.runtime.model import Model, describe
+from batchwell.runtime.protocol import Began, Broke, Ended, Pipe
+from batchwell.runtime.scheduler import Numbers
+from batchwell.runtime.work import MicroBatch, Work
+
+# torch raises these as RuntimeError or a subclass, and other libraries as whatever they like.
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|can't allocate memory|_ALLOC_FAILED"
+)
+_DEVICE_FAULT = re.compile(r"(CUDA|HIP|cuDNN) error|device-side assert")
+
+
+class Calls:
+    def __init__(self, model: Model, pipe: Pipe) -> None:
+        self._model, self._pipe = model, pipe
+        self._numbers = itertools.count()
+
+    def prepare(self, work: Work, batch: Batch, places: Indices) -> tuple[Batch, Numbers]:
+        if self._model.is_quick_to_prepare:
+            return self._model.prepare(batch, work.params)
+        with self._announced([(work, places)], counts=False):
+            return self._model.prepare(batch, work.params)
+
+    def predict(self, micro_batch: MicroBatch) -> Batch:
+        first = micro_batch[0][0]
+        batch = batches.join([batches.take(work.batch, rows) for work, rows in micro_batch])
+        with self._announced([(work, work.places[rows]) for work, rows in micro_batch]):
+            if first.run.is_careful:
+                batch, _ = self._model.prepare(batch, first.params)
+            return self._model.predict(batch, first.params)
+
+    @contextmanager
+    def _announced(self, places: MicroBatch, counts: bool = True) -> Iterator[None]:
+        number, size = next(self._numbers), sum(len(rows) for _, rows in places)
+        row = int(places[0][1][0]) if size == 1 else None
+        self._pipe.send(Began(number, [work.run.ticket for work, _ in places], row))
+        started = time.monotonic()
+        try:
+            yield
+        except Exception as error:
+            if _says(error, _DEVICE_FAULT) and not is_out_of_memory(error):
+                # CUDA refuses every later call in this process.
+                self._pipe.send(Broke(number, describe(error)))
+                exit_now(1)
+            self._pipe.send(Ended(number, 0, 0.0))
+            raise
+        self._pipe.send(Ended(number, size if counts else 0, time.monotonic() - started))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return _says(error, _OUT_OF_MEMORY)
+
+
+def _says(error: BaseException, pattern: re.Pattern[str]) -> bool:
+    """Errors about values are passed over, as they often quote the row."""
+    causes = filter(None, (error, error.__cause__, error.__context__))
+    return any(
+        not isinstance(cause, ValueError | LookupError)
+        and pattern.search(f"{type(cause).__name__}: {cause}")
+        for cause in causes
+    )

@@ -1,0 +1,56 @@
+"""One request or chunk inside a predictor process: its rows, and what has become of each."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from batchwell import batches
+from batchwell.batches import Batch, Indices
+from batchwell.runtime.protocol import Run
+from batchwell.runtime.scheduler import Numbers
+from batchwell.wire import RowError
+
+
+def _none() -> Indices:
+    return np.arange(0)
+
+
+@dataclass(eq=False)
+class Work:
+    run: Run
+    params: dict[str, Any] = field(default_factory=dict)
+    batch: Batch = field(default_factory=list)
+    """The rows for the model. They are prepared already, unless the run is a careful one."""
+    places: Indices = field(default_factory=_none)
+    """Where each of those stood in what was sent."""
+    costs: Numbers = field(default_factory=_none)
+    rows_left: int = 0
+    outputs: list[tuple[Indices, Batch]] = field(default_factory=list)
+    errors: list[RowError] = field(default_factory=list)
+    has_started: bool = False
+    is_over: bool = False
+
+    def in_order(self) -> Batch:
+        if not self.outputs:
+            return []
+        rows = np.concatenate([rows for rows, _ in self.outputs])
+        outputs = batches.join([outputs for _, outputs in self.outputs])
+        return batches.take(outputs, np.argsort(rows)) if (np.diff(rows) < 0).any() else outputs
+
+
+MicroBatch = list[tuple[Work, Indices]]
+
+
+def halves(micro_batch: MicroBatch) -> list[MicroBatch]:
+    """Split between callers first, so that the innocent ones are done soonest."""
+    if len(micro_batch) > 1:
+        middle = len(micro_batch) // 2
+        return [micro_batch[:middle], micro_batch[middle:]]
+    work, rows = micro_batch[0]
+    return [[(work, half)] for half in np.array_split(np.sort(rows), 2)]
+
+
+def padded_cost(micro_batch: MicroBatch) -> int:
+    costs = np.concatenate([work.costs[rows] for work, rows in micro_batch])
+    return len(costs) * max(int(costs.max()), 1)

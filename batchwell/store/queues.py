@@ -1,0 +1,248 @@
+"""Celery's queues, read so that a message is always on a queue or under a lease.
+
+kombu pops a message and then notes that it holds it, so a death in between loses the message. Here
+one script does both. A lease that its holder stops renewing lapses, and the message goes back.
+
+<queue>, <queue>\\6\\22<priority>    list    kombu's: messages, and the names of backlogs
+batchwell:backlog:<label>    list    a job's chunks. Its name goes to the back of the queue after
+                                     each one, so jobs take turns. Expires after the retention time
+batchwell:leases             zset    lease -> when it lapses, by Redis's clock
+batchwell:leased             hash    lease -> "<list>\\n<message>"
+batchwell:ring:<queue>       list    one item, to wake a reader; expires within a minute
+batchwell:routed             set     queues that may hold messages with a fallback
+
+A lease is "<label>:<random>", where the label names one sending of one batch.
+"""
+
+from collections.abc import Iterable, Sequence
+from uuid import uuid4
+
+from batchwell.store.server import Server
+
+LABEL_HEADER = "batchwell_label"
+FALLBACK_HEADER = "batchwell_fallback"
+"""The queue that a message moves to when the worker that was chosen for it has gone."""
+
+_SEPARATOR = "\x06\x16"
+_PRIORITIES = (0, 3, 6, 9)
+
+LUA = (
+    f"""
+local leases, leased = key('batchwell:leases'), key('batchwell:leased')
+local BACKLOG, LABEL, FALLBACK = 'batchwell:backlog:', '{LABEL_HEADER}', '{FALLBACK_HEADER}'
+"""
+    + r"""
+local function is_backlog(item) return string.sub(item, 1, #BACKLOG) == BACKLOG end
+
+local function queue_of(list) return string.match(list, '^[^\6]*') end
+
+local function header(message, name)
+    local _, at = string.find(message, '"' .. name .. '": "', 1, true)
+    return at and string.match(message, '^[^"]*', at + 1)
+end
+
+local function ring(list)
+    local bell = key('batchwell:ring:' .. queue_of(list))
+    if redis.call('EXISTS', bell) == 0 then
+        redis.call('LPUSH', bell, 1)
+        redis.call('EXPIRE', bell, 60)
+    end
+end
+
+local function put(list, item)
+    redis.call('LPUSH', key(list), item)
+    if header(item, FALLBACK) then redis.call('SADD', key('batchwell:routed'), queue_of(list)) end
+    ring(list)
+end
+
+local function hold(lease, list, item, seconds)
+    redis.call('HSET', leased, lease, list .. '\n' .. item)
+    redis.call('ZADD', leases, now() + seconds, lease)
+end
+
+local function release(lease)
+    redis.call('ZREM', leases, lease)
+    redis.call('HDEL', leased, lease)
+end
+
+-- To the front of its queue, as it has waited already.
+local function give_back(lease, has_lapsed)
+    local held = redis.call('HGET', leased, lease)
+    release(lease)
+    if not held then return end
+    local at = string.find(held, '\n', 1, true)
+    local list, item = string.sub(held, 1, at - 1), string.sub(held, at + 1)
+    if has_lapsed and string.sub(item, 1, 1) == '{' then
+        local _, stop, lapses = string.find(item, '^{"lapses": (%d+), ')
+        item = '{"lapses": ' .. ((lapses or 0) + 1) .. ', ' .. string.sub(item, (stop or 1) + 1)
+    end
+    list = header(item, FALLBACK) or list
+    redis.call('RPUSH', key(list), item)
+    ring(list)
+end
+"""
+)
+
+_TAKE = """
+even_if_full()
+local wanted, seconds, random, taken = tonumber(ARGV[1]), ARGV[2], ARGV[3], {}
+for i = 4, #ARGV do
+    local list = ARGV[i]
+    while #taken < wanted do
+        local message = redis.call('RPOP', key(list))
+        if not message then break end
+        if is_backlog(message) then
+            local backlog = message
+            message = redis.call('RPOP', key(backlog))
+            if redis.call('EXISTS', key(backlog)) == 1 then
+                redis.call('LPUSH', key(list), backlog)
+            end
+        end
+        if message then
+            local lease = (header(message, LABEL) or '') .. ':' .. random .. #taken
+            hold(lease, list, message, seconds)
+            table.insert(taken, {lease, message})
+        end
+    end
+    if #taken == wanted then
+        if redis.call('EXISTS', key(list)) == 1 then ring(list) end  -- for another worker
+        break
+    end
+end
+return taken
+"""
+
+_RENEW = """
+even_if_full()
+local lapses = now() + ARGV[1]
+for i = 2, #ARGV do redis.call('ZADD', leases, 'XX', lapses, ARGV[i]) end
+"""
+
+_RECLAIM = """
+even_if_full()
+local lapsed = redis.call('ZRANGEBYSCORE', leases, '-inf', now(), 'LIMIT', 0, 1000)
+for _, lease in ipairs(lapsed) do give_back(lease, true) end
+"""
+
+_REROUTE = """
+even_if_full()
+redis.call('SREM', key('batchwell:routed'), ARGV[1])
+for i = 2, #ARGV do
+    for _ = 1, redis.call('LLEN', key(ARGV[i])) do
+        local message = redis.call('RPOP', key(ARGV[i]))
+        local fallback = header(message, FALLBACK)
+        redis.call('LPUSH', key(fallback or ARGV[i]), message)
+        if fallback then ring(fallback) end
+    end
+end
+"""
+
+_BACKLOGGED = """
+local more = 0
+for _, item in ipairs(redis.call('LRANGE', key(ARGV[1]), 0, -1)) do
+    if is_backlog(item) then more = more + redis.call('LLEN', key(item)) - 1 end
+end
+return more
+"""
+
+_MAY_HOLD = """
+local label = ARGV[1]
+for _, lease in ipairs(redis.call('ZRANGE', leases, 0, -1)) do
+    if string.sub(lease, 1, #label) == label then return 1 end
+end
+local has_backlog = redis.call('EXISTS', key(BACKLOG .. label)) == 1
+for i = 2, #ARGV do
+    local list = key(ARGV[i])
+    if has_backlog and redis.call('LPOS', list, BACKLOG .. label) then return 1 end
+    -- A message that went back is at the front. Backlogs alone are other jobs'.
+    local front = redis.call('LINDEX', list, -1)
+    if front and not is_backlog(front) then return 1 end
+end
+return 0
+"""
+
+
+class Queues:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._take = server.script(LUA + _TAKE)
+        self._renew = server.script(LUA + _RENEW)
+        self._reclaim = server.script(LUA + _RECLAIM)
+        self._reroute = server.script(LUA + _REROUTE)
+        self._backlogged = server.script(LUA + _BACKLOGGED)
+        self._may_hold = server.script(LUA + _MAY_HOLD)
+        self._ring = server.script(LUA + "ring(ARGV[1])")
+        self._release = server.script(LUA + "release(ARGV[1])")
+        self._give_back = server.script(LUA + "even_if_full() give_back(ARGV[1], ARGV[2] == '1')")
+
+    def take(self, queues: Sequence[str], most: int, lease_s: float) -> list[tuple[str, bytes]]:
+        """Messages, each with its lease. Priority outranks the order of `queues`."""
+        taken = self._take(most, lease_s, uuid4().hex, *_lists(queues))
+        return [(lease.decode(errors="replace"), message) for lease, message in taken]
+
+    def await_ring(self, queues: Sequence[str], timeout: float) -> None:
+        self._server.brpop([self._server.key(f"batchwell:ring:{q}") for q in queues], timeout)
+
+    def ring(self, queue: str) -> None:
+        self._ring(queue)
+
+    def renew(self, leases: Iterable[str], lease_s: float) -> None:
+        """A lease that has been reclaimed stays lost."""
+        self._renew(lease_s, *leases)
+
+    def release(self, lease: str) -> None:
+        """The message is done with. Under a lost lease this changes nothing."""
+        self._release(lease)
+
+    def give_back(self, lease: str, *, has_lapsed: bool) -> None:
+        self._give_back(lease, int(has_lapsed))
+
+    def reclaim(self) -> None:
+        """Give back the messages whose leases have lapsed."""
+        self._reclaim()
+
+    def reroute(self, live: Iterable[str]) -> None:
+        """Move the messages that have a fallback off every queue but these."""
+        routed = self._server.key("batchwell:routed")
+        found = {queue.decode() for queue in self._server.smembers(routed)}  # type: ignore[union-attr]
+        for queue in found - set(live):
+            self._reroute(queue, *_lists([queue]))
+
+    def add_to_backlog(self, label: str, messages: Sequence[str], ttl: int) -> None:
+        key = self._server.key(_backlog(label))
+        self._server.in_one_trip(("LPUSH", key, *messages), ("EXPIRE", key, ttl))
+
+    def drop_backlog(self, label: str) -> None:
+        self._server.unlink(self._server.key(_backlog(label)))
+
+    def may_hold(self, label: str, queues: Sequence[str]) -> bool:
+        """False only if no message with this label is under a lease or on one of these queues."""
+        return bool(self._may_hold(label, *_lists(queues)))
+
+    def lengths(self, queues: Iterable[str]) -> dict[str, int]:
+        """The items in each queue. A job's backlog is one."""
+        queues = list(queues)
+        found = self._server.in_one_trip(*(("LLEN", self._server.key(n)) for n in _lists(queues)))
+        return {queue: sum(found[at :: len(queues)]) for at, queue in enumerate(queues)}
+
+    def depths(self, queues: Iterable[str], bulk: Iterable[str]) -> dict[str, int]:
+        """The messages that wait in each queue. Those in `bulk` may have backlogs."""
+        bulk = list(bulk)
+        depths = self.lengths([*queues, *bulk])
+        for queue in filter(depths.get, bulk):
+            depths[queue] += sum(map(self._backlogged, _lists([queue])))
+        return depths
+
+
+def _backlog(label: str) -> str:
+    return f"batchwell:backlog:{label}"
+
+
+def list_of(queue: str, priority: int | None) -> str:
+    """kombu keeps a list for each of four priorities, and rounds the others down."""
+    step = max(step for step in _PRIORITIES if step <= max(priority or 0, 0))
+    return f"{queue}{_SEPARATOR}{step}" if step else queue
+
+
+def _lists(queues: Sequence[str]) -> list[str]:
+    return [list_of(queue, priority) for priority in _PRIORITIES for queue in queues]

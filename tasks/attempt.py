@@ -1,0 +1,105 @@
+"""One delivery of one of a batch's messages: whether it still counts, and how it ends."""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+from celery.worker.state import revoked
+
+from batchwell import wire
+from batchwell.broker import admission
+from batchwell.broker.envelopes import ID_HEADER
+from batchwell.broker.watch import overdue
+from batchwell.errors import BatchwellError, LostError, WireError
+from batchwell.runtime.scheduler import Lane
+from batchwell.store.queues import LABEL_HEADER
+from batchwell.store.records import Disowned, Order, Record
+from batchwell.wire import Parcel
+from worker_config.app import WorkerApp
+from worker_config.work import Outputs, Work
+
+MAX_LAPSES = 5
+
+
+class Attempt:
+    def __init__(self, app: WorkerApp, request: Any) -> None:
+        self._app, self._link, self._request = app, app.link, request
+        headers, self._properties = request.headers or {}, request.properties or {}
+        self.id: str = headers.get(ID_HEADER, request.id)
+        self.label: str | None = headers.get(LABEL_HEADER)
+        """None if the sender had none of Batchwell's code, and so wrote no record."""
+        self.lease: str = self._properties.get("lease", "")
+        self.tag: str = self._properties.get("delivery_tag", "")
+
+    @property
+    def is_redelivered(self) -> bool:
+        return bool(self._properties.get("lapses"))
+
+    def record(self) -> Record:
+        record = self._link.records.get(self.id)
+        if record is None:
+            raise LostError(f"{self.id} was forgotten, or is gone from Redis.")
+        is_being_planned = record.order.replaces == self.label and not record.is_sent
+        if record.order.label != self.label and not is_being_planned:
+            raise Disowned
+        return record
+
+    def check(self, record: Record | None = None) -> None:
+        """Raise the reason for which the work should not go on, if there is one."""
+        if self._request.id in revoked:
+            self._app.backend.cancel(self.id)
+            record = None
+        record = record or self.record()
+        if error := record.error or overdue(record, self._link.router.now()):
+            raise error
+        if self._properties.get("lapses", 0) >= MAX_LAPSES:
+            raise LostError(
+                f"{MAX_LAPSES} workers in turn died or froze while they held this work. "
+                "Check their logs, and whether their hosts ran out of memory."
+            )
+
+    def run(self, order: Order, lane: Lane, first_row: int, rows: Parcel, params: Any) -> Outputs:
+        host = self._app.host
+        assert host and order.model
+        admission.require_size(host.settings, rows=rows.rows, size=rows.size)
+        if len(rows.parts) != 1:
+            raise WireError("A message is damaged: its rows are not in one part.")
+        left_s = order.deadline and order.deadline - self._link.router.now()
+        work = Work(
+            lane,
+            rows.rows,
+            first_row,
+            wire.dumps(params),
+            self._link.payloads.read(rows.parts[0]),
+            order.partial,
+            None if left_s is None else time.monotonic() + left_s,
+            self.check,
+        )
+        return host.run(order.model, work)
+
+    def succeed(self) -> None:
+        """Raises if the work has ended in another way already."""
+        if error := self._end(None):
+            raise error
+
+    def fail(self, error: BatchwellError) -> BatchwellError:
+        """The error to store: the first that the work met."""
+        with suppress(Disowned):
+            return self._end(error) or error
+        request = self._request
+        is_awaited = self.label is None or request.chain or request.errbacks or self._in_users_chord
+        if is_awaited and self._link.records.get(self.id) is None:
+            return error
+        raise Disowned
+
+    @property
+    def _in_users_chord(self) -> bool:
+        return bool(self._request.chord) and self._request.id == self.id
+
+    def _end(self, error: BatchwellError | None) -> BatchwellError | None:
+        return self._link.records.end(self.id, error, self._app.backend.expires, self.lease)
+
+    def resume_if_stored(self, record: Record) -> None:
+        """A worker died between storing the outcome and telling the user's chord of it."""
+        if record.has_ended and not record.error and self._app.backend.replay(self._request):
+            raise Disowned

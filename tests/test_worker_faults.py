@@ -1,0 +1,184 @@
+"""Workers and senders that die or freeze, at any moment and at the worst ones."""
+
+import signal
+import time
+from collections import Counter
+
+import psutil
+import pytest
+from harness import QUICK_LEASES, column, is_gone, until
+
+from batchwell import LostError
+
+ROWS = list(range(80))
+
+# A worker, or a sender, that is killed as it reaches the function named by DIE_AT.
+DOOMED = """
+    import os, pkgutil, signal
+    from tasks import app, infer
+
+    if target := os.environ.get("DIE_AT"):
+        owner, _, name = target.rpartition(".")
+        def die(*args, **kwargs):
+            os.kill(os.getpid(), signal.SIGKILL)
+        setattr(pkgutil.resolve_name(owner), name, die)
+"""
+
+
+@pytest.fixture
+def quick(site):
+    site.configure(QUICK_LEASES)
+    site.write("doomed.py", DOOMED)
+    return site
+
+
+def test_by_default_others_finish_a_killed_workers_job_within_30_s(site):
+    doomed, gate = site.worker("gpu0"), site.gate()
+    (predictor,) = psutil.Process(doomed.pid).children()
+    job = site.client.submit(ROWS, params=gate.params)
+    gate.await_arrival()
+    site.worker("gpu1")
+    doomed.kill()
+    until(lambda: is_gone(predictor.pid))
+    gate.open()
+    assert column(job.get(30)) == ROWS
+
+
+def test_unpinned_requests_leave_a_dead_workers_queue_and_pinned_ones_wait(quick):
+    doomed, gate = quick.worker("gpu0"), quick.gate()
+    jobs = [quick.client.submit([row], params=gate.params) for row in range(200)]
+    pinned = quick.client.submit(["pinned"], queue="gpu0")
+    until(lambda: quick.depth("gpu0") == 201 - 128)
+    doomed.kill()
+    gate.open()
+    quick.worker("gpu1")
+    assert [column(job.get(60)) for job in jobs] == [[row] for row in range(200)]
+    assert (pinned.progress().state, quick.depth("gpu0")) == ("pending", 1)
+    quick.worker("gpu0")
+    assert column(pinned.get(60), "tag") == ["gpu0"]
+
+
+def test_a_micro_batch_that_outlasts_the_lease_runs_once(quick):
+    quick.workers("gpu0", "gpu1")
+    log, gate = quick.log(), quick.gate()
+    jobs = [quick.client.submit(r, params=log.params | gate.params) for r in (["one"], ROWS[:16])]
+    gate.await_arrival()
+    time.sleep(8)  # Four leases.
+    gate.open()
+    assert [len(job.get(60)) for job in jobs] == [1, 16]
+    assert set(Counter(log.rows()).values()) == {1}
+
+
+@pytest.mark.parametrize("rows", [["one"], ROWS[:16]])
+def test_a_frozen_worker_that_wakes_changes_nothing(quick, rows):
+    frozen, gate = quick.worker("gpu0"), quick.gate()
+    job = quick.client.submit(rows, params=gate.params | {"sleep": 3})
+    gate.await_arrival()
+    until(lambda: quick.redis.zcard("batchwell:leases") == min(len(rows), 2))
+    held = set(quick.redis.hkeys("batchwell:leased"))
+    frozen.send_signal(signal.SIGSTOP)
+    gate.open()
+    second = quick.worker("gpu1")
+
+    # Its writes and acks come while another holds the work, and that other then dies.
+    until(lambda: len(set(quick.redis.hkeys("batchwell:leased")) - held) == len(held))
+    second.send_signal(signal.SIGSTOP)
+    frozen.terminate()
+    frozen.send_signal(signal.SIGCONT)
+    assert frozen.wait(60) == 0
+    assert (job.progress().state, job.progress().done) == ("pending", 0)
+    second.kill()
+    quick.worker("gpu2")
+    got = job.get(60)
+    assert (column(got), set(column(got, "tag"))) == (rows, {"gpu2"})
+    job.forget()
+    until(lambda: not quick.keys())
+
+
+@pytest.mark.parametrize(
+    "moment",
+    [
+        "batchwell.store.records:Records.add_receipt",
+        "celery.backends.redis:RedisBackend.on_chord_part_return",
+        "celery.backends.redis:RedisBackend._unpack_chord_result",
+        "batchwell.store.payloads:Payloads.keep",
+        "batchwell.store.bells:Bells.store",
+    ],
+    ids=["before a receipt", "before the chord", "joining", "gathering", "before the result"],
+)
+def test_a_job_outlives_a_kill_at_each_step_of_its_chord(quick, moment):
+    doomed = quick.worker(app="doomed", DIE_AT=moment)
+    job = quick.client.submit(ROWS[:16])
+    assert doomed.wait(60) == -signal.SIGKILL
+    quick.worker("gpu1")
+    assert column(job.get(30)) == ROWS[:16]
+    until(lambda: not quick.redis.exists("batchwell:leased"))
+    assert -1 not in map(quick.redis.ttl, quick.keys()), "what the dead worker left expires"
+
+
+def test_a_job_is_sent_again_if_the_worker_that_plans_it_dies(site):
+    site.write("doomed.py", DOOMED)
+    job = site.client.submit(ROWS)
+    doomed = site.start_worker(app="doomed", DIE_AT="batchwell.store.records:Records.commit")
+    assert doomed.wait(60) == -signal.SIGKILL
+    site.worker("gpu1")
+    assert column(job.get(60)) == ROWS
+
+
+def test_a_users_chord_fires_though_a_worker_dies_joining_it(quick):
+    moment = "celery.backends.redis:RedisBackend._unpack_chord_result"
+    doomed = quick.worker(app="doomed", DIE_AT=moment)
+    script = """
+        from celery import chord
+        from tasks import infer
+        print(chord([infer.s([1]), infer.s([2])], infer.s()).delay().id)
+    """
+    id = quick.python(script)
+    doomed.wait(60)
+    quick.worker("gpu1")
+    script = f"from tasks import infer; print(len(infer.AsyncResult({id!r}).get(30)))"
+    assert quick.python(script) == "2"
+
+
+@pytest.mark.parametrize(
+    "moment", ["store.payloads:Payloads.put", "store.records:Records.commit"], ids=["early", "late"]
+)
+def test_a_job_whose_sender_dies_fails_with_that_cause(quick, moment):
+    quick.worker()
+    log = quick.log()
+    script = f"""if True:
+        from doomed import infer
+        infer.apply_async((list(range(80)), None, {log.params}), task_id="half")
+    """
+    assert quick.run("python", "-c", script, DIE_AT=f"batchwell.{moment}").returncode == -9
+    with pytest.raises(LostError, match="sender died"):
+        quick.client.job("half").get(30)
+    until(lambda: not quick.keys("batchwell:payload:", "batchwell:backlog:", "celery-taskset"))
+    assert log.rows() == []
+
+
+def test_work_that_kills_every_worker_is_given_up(quick):
+    survivor = quick.worker("cpu")
+    job = quick.client.submit([1], queue="gpu0")
+    for _ in range(5):
+        doomed = quick.start_worker(app="doomed", DIE_AT="worker_config.host:Host.run")
+        assert doomed.wait(60) == -signal.SIGKILL
+    quick.worker(app="doomed", DIE_AT="worker_config.host:Host.run")
+    with pytest.raises(LostError, match="5 workers in turn died"):
+        job.get(30)
+    survivor.require_running()
+
+
+def test_sigterm_finishes_running_work_and_gives_back_the_rest(site):
+    worker, gate = site.worker("gpu0"), site.gate()
+    running = site.client.submit(["running"], params=gate.params)
+    gate.await_arrival()
+    waiting = [site.client.submit(rows) for rows in (["a"], ["b"], ROWS)]
+    until(lambda: site.redis.zcard("batchwell:leases") == 5)
+    worker.terminate()
+    until(lambda: site.redis.zcard("batchwell:leases") == 1)
+    site.worker("gpu1")
+    assert {tag for job in waiting for tag in column(job.get(60), "tag")} == {"gpu1"}
+    gate.open()
+    assert (column(running.get(60), "tag"), worker.wait(60)) == (["gpu0"], 0)
+    assert "Traceback" not in worker.log()
