@@ -8,6 +8,8 @@ from redis import OutOfMemoryError
 
 def tolerate(connection: Any) -> None:
     """Give a kombu connection, before it connects, channels that declare queues regardless."""
+    # kombu's sweep for unacknowledged messages takes a lock, and leases have replaced it here.
+    connection.transport_options["ack_emulation"] = False
     stock = connection.get_transport_cls()
 
     class Channel(stock.Channel):  # type: ignore[name-defined]
