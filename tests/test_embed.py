@@ -6,11 +6,12 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from batchwell import InputError, ModelLoadError
-from batchwell.kinds import precision, sources
+from batchwell.kinds import precision, sources, unpadded
 from batchwell.kinds.embed import Embedder
 from batchwell.settings import DEFAULT_SOURCE, ModelSettings
 
@@ -84,6 +85,24 @@ def test_a_models_own_pooling_length_and_layers_are_honoured(folder, tmp_path, p
 
 def test_a_plain_transformer_is_pooled_as_the_reference_pools_it(folder):
     (folder / "modules.json").unlink()
+    expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
+    np.testing.assert_allclose(embed(folder), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", unpadded.ARCHITECTURES)
+def test_leaving_out_the_padding_changes_no_token(architecture):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 50}
+    config = transformers.AutoConfig.for_model(architecture, **sizes)
+    model = transformers.AutoModel.from_config(config).eval()
+    mask = torch.arange(9) < torch.tensor([[9], [1], [5]])
+    ids = torch.randint(2, 50, mask.shape).masked_fill(~mask, config.pad_token_id)
+    stock = model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
+    torch.testing.assert_close(unpadded.forward(model, ids, mask)[mask], stock[mask])
+
+
+def test_the_stock_forward_pass_is_kept_for_a_model_that_would_differ(folder):
+    edit(folder / "config.json", lambda config: config | {"is_decoder": True})
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
     np.testing.assert_allclose(embed(folder), expected, atol=1e-4)
 

@@ -1,6 +1,8 @@
 """kind = "embed": text in, one float32 vector a row out."""
 
 import copy
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,14 @@ from tokenizers import normalizers
 from torch import Tensor
 
 from batchwell.errors import InputError, ModelLoadError
-from batchwell.kinds import precision, sentence_modules, sources
+from batchwell.kinds import precision, sentence_modules, sources, unpadded
 from batchwell.predictor import Predictor
 from batchwell.settings import DEFAULT_SOURCE, ModelSettings
 
 Tokens = list[int]
+_Forward = Callable[[Any, Tensor, Tensor], Tensor]
+
+_SAME_COSINE = 0.999995
 
 _PROBES = [
     "",
@@ -44,6 +49,7 @@ class Embedder(Predictor):
         modules.layers.to(self._device).eval()
         model = _load_transformer(modules.transformer).to(self._device)
         self._load_tokenizer(model.config)
+        self._choose_forward(model)
         self.precision = self._wanted if self._wanted != "auto" else self._fastest(model)
         self._model = model.to(precision.DTYPES[self.precision])
 
@@ -80,6 +86,19 @@ class Embedder(Predictor):
             steps = [normalizers.Lowercase(), tokenizer.normalizer]
             tokenizer.normalizer = normalizers.Sequence([step for step in steps if step])
 
+    def _choose_forward(self, model: Any) -> None:
+        """Without padding, if the architecture is known and the probes' vectors stay the same."""
+        self._forward: _Forward = _stock_forward
+        if model.config.model_type not in unpadded.ARCHITECTURES:
+            return
+        probes = self.prepare(_PROBES)
+        reference = self._embed(model, probes)
+        self._forward = unpadded.forward
+        with suppress(AttributeError, TypeError, RuntimeError):  # Its layers have been rearranged.
+            if precision.agree(self._embed(model, probes), reference, _SAME_COSINE):
+                return
+        self._forward = _stock_forward
+
     def _fastest(self, model: Any) -> str:
         probes = self.prepare(_PROBES)
 
@@ -95,8 +114,11 @@ class Embedder(Predictor):
         padded = np.full(is_token.shape, self._padding)
         padded[is_token] = np.concatenate(batch)
         ids, mask = (torch.from_numpy(array).to(self._device) for array in (padded, is_token))
-        states = model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-        return self._modules.pool(states, mask).cpu()
+        return self._modules.pool(self._forward(model, ids, mask), mask).cpu()
+
+
+def _stock_forward(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
+    return model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
 
 
 def _load_transformer(folder: Path) -> Any:
