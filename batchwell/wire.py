@@ -133,7 +133,8 @@ def loads(data: Buffer) -> Any:
             view[_PREFIX.size : end], ext_hook=reader.restore, strict_map_key=False
         )
     except Exception as error:
-        raise WireError(f"A message is damaged: {error!r}") from None
+        # Not the error's own words, which may quote the caller's data.
+        raise WireError(f"A message is damaged ({type(error).__name__}).") from None
 
 
 def require_version(found: int, known: int, what: str) -> None:

@@ -35,10 +35,16 @@ def _hand_in(attempt: Attempt, order: Order, index: int, receipt: Receipt) -> No
 
 
 @app.task(base=OwnTask, name=names.GATHER, shared=False, typing=False)
-def gather(attempt: Attempt) -> Parcel:
+def gather(attempt: Attempt, calls_spare: bool = False) -> Parcel:
     """Runs under the job's id. The outputs stay where they are, and the caller joins them."""
-    link, order = app.link, attempt.record().order
-    if not link.records.claim_gather(attempt.id, attempt.label or "", attempt.tag):
+    link, record = app.link, attempt.record()
+    order = record.order
+    if calls_spare:
+        link.records.queue_spare(attempt.id, order.label)  # It knows the steps that follow.
+        raise Disowned
+    # A worker died planning it. Its own message comes back, and another plans it again.
+    is_planned_again = order.replaces and not (record.is_sent or record.has_ended)
+    if is_planned_again or not link.records.claim_gather(attempt.id, order.label, attempt.tag):
         raise Disowned
     record = attempt.record()
     attempt.resume_if_stored(record)

@@ -1,6 +1,7 @@
 """`infer`: sends a batch of any size from the caller, and runs one request in the worker."""
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 from celery import states
 from celery.result import AsyncResult
@@ -17,11 +18,14 @@ from batchwell.wire import Parcel
 from tasks.attempt import Attempt
 from tasks.base import OwnTask, app
 
+# A canvas makes its results before it sends anything, and they must learn that it has.
+_watches: WeakValueDictionary[str, Watch] = WeakValueDictionary()
+
 
 class InferResult(AsyncResult):
-    def __init__(self, id: str, *arguments: Any, is_known: bool = False, **options: Any) -> None:
+    def __init__(self, id: str, *arguments: Any, **options: Any) -> None:
         super().__init__(id, *arguments, **options)
-        self.watch = Watch(self.app, id, is_known)
+        self.watch = _watches.setdefault(id, Watch(self.app, id))
 
     def progress(self) -> Progress:
         return self.watch.progress()
@@ -46,7 +50,9 @@ class Infer(OwnTask):
             ) from None
         # A group lends its members one producer, which may belong to another app.
         options.pop("producer", None)
-        return self.AsyncResult(dispatch.send(app, *arguments, **options), is_known=True)
+        result = self.AsyncResult(dispatch.send(app, *arguments, **options))
+        result.watch.is_known = True
+        return result
 
     def signature(self, *args: Any, **kwargs: Any) -> Any:
         # For a worker of the user's own app, which would send the step to its default queue.

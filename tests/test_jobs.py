@@ -86,6 +86,40 @@ def test_a_failure_reaches_the_end_of_a_chain_or_chord(shared, rows):
             infer.AsyncResult(canvas.delay().id).get(timeout=60)
 
 
+@pytest.mark.parametrize("rows", [3, 600])
+def test_a_group_may_follow_in_a_chain(shared, rows):
+    sent = list(range(rows))
+    fan_out = chain(infer.s(sent), group(infer.s(), infer.s()))
+    assert fan_out.delay().get(timeout=60) == [sent, sent]
+    assert (fan_out | infer.s()).delay().get(timeout=60) == [sent, sent]
+    assert group(infer.s(sent), infer.s([1])).delay().join_native(timeout=60) == [sent, [1]]
+    failing = chain(infer.s([*sent, "raise"], "probe"), group(infer.s(), infer.s()))
+    with pytest.raises(PredictorError):
+        failing.delay().get(timeout=60)
+
+
+def test_a_jobs_chunks_do_not_carry_the_arguments_of_later_steps(shared):
+    gate, later = shared.gate(), np.zeros((10, 10_000))
+    last = (infer.si([1] * 800, "probe", gate.params) | infer.si(later)).delay()
+    (backlog,) = shared.keys("batchwell:backlog:")
+    assert len(shared.redis.lindex(backlog, 0)) < 5000
+    gate.open()
+    np.testing.assert_array_equal(last.get(timeout=60), later)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_an_id_that_is_forgotten_and_sent_again_gets_the_new_answer(shared, rows):
+    gate, id = shared.gate(), f"again-{rows}"
+    first = infer.apply_async((["old"] * rows, "probe", gate.params), task_id=id, queue="gpu0")
+    gate.await_arrival()
+    infer.apply_async((["ignored"], "probe"), task_id=id)
+    assert first.progress().total == rows
+    first.forget()
+    second = infer.apply_async((["new"] * rows, "probe"), task_id=id, queue="gpu0")
+    gate.open()
+    assert column(second.get(timeout=60)) == ["new"] * rows
+
+
 CANVASES = """
     from celery import chord
     from own import infer, numbers, total

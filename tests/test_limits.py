@@ -71,6 +71,20 @@ def test_an_overload_says_when_to_retry_and_then_takes_the_work(tight, batch, fi
     other.wait(60)
 
 
+def test_messages_of_every_priority_count_as_waiting(tight):
+    script = """
+        from batchwell import OverloadedError
+        from tasks import infer
+        sent = []
+        try:
+            for priority in range(10):
+                sent.append(infer.apply_async(([1],), queue="gpu8", priority=priority))
+        except OverloadedError:
+            print(len([result.forget() for result in sent]))
+    """
+    assert tight.python(script) == "5"
+
+
 def test_a_small_job_does_not_wait_for_a_huge_one(site):
     site.worker()
     log, gate = site.log(), site.gate()

@@ -139,6 +139,17 @@ def test_a_request_whose_queue_is_evicted_ends_though_no_worker_is_up(site):
         job.get(60)
 
 
+def test_a_group_hears_that_redis_was_emptied(site):
+    script = """
+        from celery import group
+        from tasks import app, infer
+        results = group(infer.s([1]), infer.s([2])).delay()
+        app.link.redis.flushall()
+        print([type(error).__name__ for error in results.get(60, propagate=False)])
+    """
+    assert site.python(script) == "['LostError', 'LostError']"
+
+
 def test_a_full_redis_refuses_new_work_and_ends_what_it_accepted(site):
     site.configure('[models.echo]\npredictor = "predictors:Echo"\nchunk_rows = 8')
     worker = site.worker()

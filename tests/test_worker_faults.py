@@ -116,12 +116,11 @@ def test_a_job_outlives_a_kill_at_each_step_of_its_chord(quick, moment):
     assert -1 not in map(quick.redis.ttl, quick.keys()), "what the dead worker left expires"
 
 
-def test_a_job_is_sent_again_if_the_worker_that_plans_it_dies(site):
-    site.write("doomed.py", DOOMED)
-    job = site.client.submit(ROWS)
-    doomed = site.start_worker(app="doomed", DIE_AT="batchwell.store.records:Records.commit")
+def test_a_job_is_sent_again_if_the_worker_that_plans_it_dies(quick):
+    job = quick.client.submit(ROWS)
+    doomed = quick.start_worker(app="doomed", DIE_AT="batchwell.store.records:Records.commit")
     assert doomed.wait(60) == -signal.SIGKILL
-    site.worker("gpu1")
+    quick.worker("gpu1")  # By the time it reclaims anything, the spare gather has lapsed too.
     assert column(job.get(60)) == ROWS
 
 

@@ -17,7 +17,23 @@ from batchwell.settings import Terms
 
 SERIALIZER = "batchwell"
 
-serialization.register(SERIALIZER, wire.dumps, wire.loads, "application/x-batchwell", "binary")
+
+def _without_subclasses(value: Any) -> Any:
+    """A Celery group is a dict whose `len` counts its tasks, and MessagePack would believe that."""
+    if isinstance(value, dict):
+        return {key: _without_subclasses(item) for key, item in value.items()}
+    return (
+        [_without_subclasses(item) for item in value] if isinstance(value, list | tuple) else value
+    )
+
+
+serialization.register(
+    SERIALIZER,
+    lambda body: wire.dumps(_without_subclasses(body)),
+    wire.loads,
+    "application/x-batchwell",
+    "binary",
+)
 
 # For a stock worker that runs the user's own tasks. kombu's default keys are shared with every
 # other Celery app on the database.

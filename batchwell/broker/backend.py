@@ -4,28 +4,26 @@ The stock backend subscribes to each result as it is sent, keeps what nobody col
 result stored during a reconnect, and prints tracebacks at exit. This one waits through `Wait`.
 """
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
 from celery import states
-from celery.backends.redis import RedisBackend
+from celery.result import ResultSet
 from kombu.utils import json
-from redis import Redis, RedisError
+from redis import Redis
 
 from batchwell import wire
-from batchwell.broker import names
+from batchwell.broker.canvas import CanvasBackend
 from batchwell.broker.waiting import Meta, Wait
 from batchwell.broker.watch import Watch
 from batchwell.errors import BatchwellError, CancelledError, DeadlineError, WireError
 from batchwell.store.payloads import names_in
 from batchwell.store.records import Disowned, Order
 
-# What Celery keeps for a chord: its outcomes, size, change of size, and the members seen.
-_CHORD_KEYS = (".j", ".s", ".t", ".d")
 
-
-class ResultBackend(RedisBackend):
+class ResultBackend(CanvasBackend):
     # A group then waits for its members in turn, through `wait_for_pending`.
     supports_native_join = False
 
@@ -62,10 +60,6 @@ class ResultBackend(RedisBackend):
         # A step of the user's chain may have run on their own app, which stores JSON.
         return wire.loads(payload) if payload.startswith(wire.MAGIC) else json.loads(payload)
 
-    def peek(self, id: str) -> Meta | None:
-        """What is stored under the id, without fetching outputs that are held by reference."""
-        return self.decode(self.get(self.get_key_for_task(id)))
-
     def meta_from_decoded(self, meta: Meta) -> Meta:
         meta = super().meta_from_decoded(meta)
         if meta["status"] == states.REVOKED and not isinstance(meta["result"], BatchwellError):
@@ -91,6 +85,19 @@ class ResultBackend(RedisBackend):
             on_message(meta)
         return result.maybe_throw(callback=callback, propagate=propagate)
 
+    def iter_native(
+        self, result: Any, timeout: float | None = None, on_interval: Any = None, **_: Any
+    ) -> Iterator[tuple[str, Any]]:
+        """A group's outcomes, in its own order."""
+        ends = None if timeout is None else time.monotonic() + timeout
+        for member in result.results:
+            if isinstance(member, ResultSet):
+                yield member.id, member.children
+                continue
+            left = None if ends is None else max(ends - time.monotonic(), 0)
+            self.wait_for_pending(member, left, on_interval, propagate=False)
+            yield member.id, member._get_task_meta()
+
     def on_task_call(self, producer: Any, task_id: str) -> None:
         pass
 
@@ -105,13 +112,13 @@ class ResultBackend(RedisBackend):
         link = self.app.link
         with link.reaching():
             meta = self.decode(self.client.getdel(self.get_key_for_task(task_id)))
-            if meta is not None:
-                link.payloads.free(names_in(meta["result"]))
-            elif record := link.records.get(task_id):
-                with suppress(Disowned):  # So that no chunk adds outputs from here on.
-                    link.records.end(task_id, CancelledError("It was forgotten."), self.expires)
-                self.free(task_id, record.order)
+            record = None if meta else link.records.get(task_id)
+            outputs = self._outputs(task_id, record.order) if record else []
+            # First, so that no worker can store anything under the id.
             link.records.delete(task_id)
+            link.payloads.free(names_in(meta["result"]) if meta else outputs)
+            if record:
+                self.free(task_id, record.order)
 
     def cancel(self, id: str) -> bool:
         """False if there is nothing to cancel: the id is unknown, or its work has ended."""
@@ -141,42 +148,12 @@ class ResultBackend(RedisBackend):
     def free(self, id: str, order: Order) -> None:
         """Delete the inputs and outputs of work that will have no result."""
         link = self.app.link
-        receipts = link.records.receipts(id, range(order.chunks))
-        outputs = [receipt.outputs.name for receipt in receipts if receipt]
-        link.payloads.free([*map(order.input_name, range(order.chunks or 1)), *outputs])
+        inputs = map(order.input_name, range(order.chunks or 1))
+        link.payloads.free([*inputs, *self._outputs(id, order)])
         if order.chunks:
             link.queues.drop_backlog(order.label)
             self.drop_chord(order.label)
 
-    def keep_chord(self, group_id: str, ttl: int) -> None:
-        """For the workers' retention time, which a caller's Celery does not know."""
-        self.client.expire(self.get_key_for_group(group_id, ".s"), ttl)
-
-    def drop_chord(self, group_id: str) -> None:
-        self.client.unlink(*(self.get_key_for_group(group_id, key) for key in _CHORD_KEYS))
-
-    def replay(self, request: Any) -> bool:
-        """If the task has a stored outcome, tell the user's chord of it once more."""
-        meta = self.peek(request.id)
-        if meta is None or meta["status"] != states.SUCCESS:
-            return False
-        if request.chord:
-            # A worker that died while joining left its claim, and Celery would not try again.
-            if self.client.exists(self.get_key_for_group(request.group, ".s")):
-                self.client.delete(self.get_key_for_group(request.group, ".c"))
-            self.on_chord_part_return(request, states.SUCCESS, meta["result"])
-        return True
-
-    def on_chord_part_return(self, request: Any, state: str, *rest: Any, **more: Any) -> Any:
-        if getattr(request, "task", None) != names.CHUNK:
-            return super().on_chord_part_return(request, state, *rest, **more)
-        # A chunk that fails has sent its job's spare gather, and a full Redis leaves it to that.
-        if state == states.SUCCESS:
-            with suppress(RedisError):
-                return super().on_chord_part_return(request, state, *rest, **more)
-        return None
-
-    def chord_error_from_stack(self, callback: Any, exc: Exception | None = None) -> Any:
-        if callback.task == names.GATHER:
-            return None  # Celery could not send the gather, and would fail a job that is whole.
-        return super().chord_error_from_stack(callback, exc)
+    def _outputs(self, id: str, order: Order) -> list[str]:
+        receipts = self.app.link.records.receipts(id, range(order.chunks))
+        return [receipt.outputs.name for receipt in receipts if receipt]

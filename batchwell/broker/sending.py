@@ -20,8 +20,9 @@ from batchwell.store.records import Order, Posting, spare_lease
 from batchwell.wire import Parcel
 
 _MESSAGES_PER_TRIP = 500
-# A worker that dies while it sends loses its own lease first, and another then sends in its place.
+# A sender renews its lease only between chunks, so it gets a longer one than a worker.
 _SENDERS_LEASES = 2
+_FOLLOWERS = ("chain", "chord", "link", "link_error")
 
 
 class Sending:
@@ -58,11 +59,14 @@ class Sending:
                 self._link.payloads.free(names_in(parcel))
 
     def job(self, batch: Batch, order: Order) -> None:
-        options = self._options | self._labelled(order, names.INBOX, order.rows)
+        own = self._labelled(order, names.INBOX, order.rows)
         # Immutable: the receipts are in the job's record, so its message need not carry them.
-        gather = self._app.signature(names.GATHER, options=options, immutable=True)
+        gather = self._app.signature(names.GATHER, options=self._options | own, immutable=True)
         if not self._open(order, gather, self._lease_s):
             return
+        if any(map(self._options.get, _FOLLOWERS)):
+            # Celery copies a chord's body into every chunk, with any later steps' arguments.
+            gather = gather.replace(kwargs={"calls_spare": True}, options=own)
         try:
             with self._link.reaching():
                 self._stage(order, self._upload(batch, order), gather)
@@ -111,6 +115,7 @@ class Sending:
         messages: list[str] = []
 
         def flush() -> None:
+            self._count(sum(map(len, messages)), order)
             self._link.queues.add_to_backlog(order.label, messages, self._ttl)
             messages.clear()
 
@@ -147,11 +152,14 @@ class Sending:
 
     def _encode(self, batch: Batch, order: Order) -> bytes:
         data = wire.dumps_from_caller(batch)
-        self._size += len(data)
+        self._count(len(data), order)
+        return data
+
+    def _count(self, size: int, order: Order) -> None:
+        self._size += size
         admission.require_size(self._terms, size=self._size)
         if not order.replaces:
-            self._link.room.claim(self._terms, len(data), self._size)
-        return data
+            self._link.room.claim(self._terms, size, self._size)
 
     def _stay_alive(self, order: Order) -> None:
         if time.monotonic() - self._renewed > self._lease_s / 10:

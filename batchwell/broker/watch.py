@@ -25,7 +25,7 @@ class Watch:
     """`is_known` says that the id has had a record, so that its absence means a loss."""
 
     def __init__(self, app: App, id: str, is_known: bool = False) -> None:
-        self._app, self.id, self._is_known = app, id, is_known
+        self._app, self.id, self.is_known = app, id, is_known
         self._searched = time.monotonic()
         self._missed: Order | None = None
 
@@ -44,7 +44,7 @@ class Watch:
                 return Progress(meta["result"].rows, meta["result"].rows, "done")
             if record is None:
                 raise unknown_id(self.id)
-            self._is_known, total = True, record.order.rows
+            self.is_known, total = True, record.order.rows
             status = meta["status"] if meta else None
             if status not in states.READY_STATES:
                 status = (self.failure() or {}).get("status")
@@ -81,13 +81,13 @@ class Watch:
         link, backend = self._app.link, self._app.backend
         record = link.records.get(self.id)
         if record is None:
-            if not self._is_known:
+            if not self.is_known:
                 return None
             return LostError(
                 f"{self.id} is gone from Redis: it was forgotten, or older than retention_s, or "
                 f"{_CAUSES}. Send the batch again, and run `batchwell doctor`."
             )
-        self._is_known = True
+        self.is_known = True
         if record.error:
             return record.error
         if late := overdue(record, link.router.now()):
@@ -105,6 +105,7 @@ class Watch:
         if time.monotonic() - self._searched < _SEARCH_EVERY_S:
             return False
         places = [order.sent_to, names.INBOX, names.request_queue(order.model or "")]
+        places += [order.queue] if order.queue and order.replaces else []
         is_missing = not self._app.link.queues.may_hold(order.label, places)
         was_missing, self._missed = self._missed == order, order if is_missing else None
         self._searched = time.monotonic()

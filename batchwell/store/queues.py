@@ -36,6 +36,14 @@ local function is_backlog(item) return string.sub(item, 1, #BACKLOG) == BACKLOG 
 
 local function queue_of(list) return string.match(list, '^[^\6]*') end
 
+local function length_of(queue)
+    local length = 0
+    for _, suffix in ipairs({'', '\6\0223', '\6\0226', '\6\0229'}) do
+        length = length + redis.call('LLEN', key(queue .. suffix))
+    end
+    return length
+end
+
 local function header(message, name)
     local _, at = string.find(message, '"' .. name .. '": "', 1, true)
     return at and string.match(message, '^[^"]*', at + 1)

@@ -2,7 +2,7 @@
 
 batchwell:record:<id>    hash    expires after the retention time, counted from its last change
     order        JSON    the `Order`
-    label        text    the order's label again, for scripts
+    label        text    the order's label again, for scripts; and so is `replaces`
     sent         1       set in the same step as its messages are queued
     done         int     rows in finished chunks
     chunk:<n>    JSON    the `Receipt` of chunk n
@@ -38,7 +38,19 @@ local record = key('batchwell:record:' .. ARGV[1])
 local function get(field) return redis.call('HGET', record, field) end
 local function spare() return get('label') .. ':spare' end
 local function hold_spare(seconds) hold(spare(), get('spare_list'), get('spare'), seconds) end
-local function holds(lease) return lease == '' or redis.call('ZSCORE', leases, lease) end
+
+local function queue_spare()
+    if not get('spare') or get('gatherer') then return end
+    hold_spare(0)
+    give_back(spare())
+end
+
+-- A lease starts with its message's label. An id may have been sent again since.
+local function holds(lease)
+    local label = string.match(lease, '^[^:]*')
+    local is_current = label == get('label') or (label == get('replaces') and not get('sent'))
+    return lease == '' or (is_current and redis.call('ZSCORE', leases, lease))
+end
 """
 )
 
@@ -49,9 +61,10 @@ if get('label') == label then return 'ours' end
 local is_unplanned = get('label') == replaces or not get('sent')
 if get('label') and (replaces == '' or get('end') or not is_unplanned) then return 'taken' end
 local list, message, seconds, is_job = ARGV[6], ARGV[7], tonumber(ARGV[8]), ARGV[9] == '1'
-if redis.call('LLEN', key(ARGV[10])) >= tonumber(ARGV[11]) then return 'crowded' end
+if length_of(ARGV[10]) >= tonumber(ARGV[11]) then return 'crowded' end
 local last = get('label') and spare()
 redis.call('HSET', record, 'order', order, 'label', label)
+if replaces ~= '' then redis.call('HSET', record, 'replaces', replaces) end
 redis.call('EXPIRE', record, ttl)
 if last then release(last) end
 if is_job then
@@ -96,11 +109,8 @@ even_if_full()
 if redis.call('HSETNX', record, 'end', outcome) == 1 then
     redis.call('EXPIRE', record, ttl)
     give_back(get('label') .. ':later')
-    if get('spare') and not get('gatherer') then
-        redis.call('UNLINK', key(BACKLOG .. get('label')))
-        hold_spare(0)
-        give_back(spare())
-    end
+    redis.call('UNLINK', key(BACKLOG .. get('label')))
+    queue_spare()
 end
 return get('end')
 """
@@ -116,7 +126,11 @@ return get('gatherer') == ARGV[3]
 _DELETE = """
 if not get('label') then return end
 release(spare())
-release(get('label') .. ':later')
+-- What follows the work in a user's chain has yet to hear that it will not come.
+if get('sent') and not get('end') then
+    give_back(get('label') .. ':later')
+    queue_spare()
+end
 redis.call('UNLINK', key(BACKLOG .. get('label')), record)
 """
 
@@ -188,6 +202,9 @@ class Records:
         self._add_receipt = server.script(_LUA + _ADD_RECEIPT)
         self._end = server.script(_LUA + _END)
         self._claim_gather = server.script(_LUA + _CLAIM_GATHER)
+        self._queue_spare = server.script(
+            _LUA + "if get('label') == ARGV[2] then even_if_full() queue_spare() end"
+        )
         self._delete = server.script(_LUA + _DELETE)
 
     def open(
@@ -244,6 +261,9 @@ class Records:
     def claim_gather(self, id: str, label: str, tag: str) -> bool:
         """True for the first gather message that asks, however often it is delivered."""
         return bool(self._claim_gather(id, label, tag))
+
+    def queue_spare(self, id: str, label: str) -> None:
+        self._queue_spare(id, label)
 
     def delete(self, id: str) -> None:
         self._delete(id)
