@@ -42,7 +42,6 @@ class Engine:
         self._preparers = {lane: ThreadPoolExecutor(_PREPARE_THREADS) for lane in Lane}
         self._finisher = ThreadPoolExecutor(1)
         self._threads: int | None = None
-        self._threads_in_use: int | None = None
 
     def accept(self, run: Run, body: wire.Buffer) -> None:
         self._threads = run.threads
@@ -232,9 +231,10 @@ class Engine:
 
     def _share_cores(self) -> None:
         torch = sys.modules.get("torch")
-        if torch and self._threads and self._threads != self._threads_in_use:
-            self._threads_in_use = self._threads
-            torch.set_num_threads(self._threads_in_use)
+        # Setting the number that torch has already is not free: its later calls spend longer in
+        # the kernel.
+        if torch and self._threads and self._threads != torch.get_num_threads():
+            torch.set_num_threads(self._threads)
 
 
 def _is_in_doubt(work: Work) -> bool:
