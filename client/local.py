@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from batchwell import environment, settings
 from batchwell.broker.app import App
@@ -23,7 +23,7 @@ INSTALL_REDIS = (
 
 
 class LocalCluster:
-    """On entry every model is ready, and on exit nothing is left. `options` are Popen's."""
+    """On entry every model is ready, and on exit nothing is left."""
 
     def __init__(
         self,
@@ -31,10 +31,8 @@ class LocalCluster:
         queues: Sequence[str] = (),
         redis_port: int = 0,
         flower_port: int | None = None,
-        **options: Any,
     ) -> None:
         self._url, self._redis_port, self._flower_port = url, redis_port, flower_port
-        self._options = options
         self.queues = list(queues) or default_queues()
         self._children: list[Child] = []
 
@@ -73,7 +71,7 @@ class LocalCluster:
     def _celery(self, name: str, *arguments: str) -> Child:
         command = [sys.executable, "-P", "-m", "tasks", "--quiet", *arguments]
         variables = os.environ | {"BATCHWELL_REDIS_URL": self.url}
-        self._children.append(Child(name, command, env=variables, **self._options))
+        self._children.append(Child(name, command, env=variables))
         return self._children[-1]
 
 

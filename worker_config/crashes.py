@@ -6,7 +6,7 @@ announced first. A row that is alone in the model at enough crashes takes the bl
 
 import signal
 import time
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -62,7 +62,7 @@ class Inquiry:
 
     def __init__(self, model: str, work: Work) -> None:
         self._model, self._work = model, work
-        self._blame: dict[int, Fraction] = Counter()  # type: ignore[assignment]
+        self._blame: dict[int, Fraction] = defaultdict(Fraction)
         self._crashes = 0
         self.is_open = False
         self.errors: list[RowError] = []

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from contextlib import suppress
 
 from batchwell.broker.link import Link
@@ -25,15 +24,8 @@ class Heartbeat:
 
     def start(self) -> None:
         """Raises if Redis cannot be reached, where Celery would retry in silence for minutes."""
-        gives_up = time.monotonic() + _FIRST_CONTACT_S
-        while True:
-            try:
-                self._beat()
-                break
-            except RedisUnavailableError:
-                if time.monotonic() > gives_up:
-                    raise
-                time.sleep(0.25)
+        self._link.be_patient(_FIRST_CONTACT_S)
+        self._beat()
         self._thread.start()
 
     def stop(self) -> None:

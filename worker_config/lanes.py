@@ -42,8 +42,7 @@ class Delivery(Message):
         self._lane.settle(self._lease, Queues.release)
 
     def reject(self, requeue: bool = False) -> None:
-        step = partial(Queues.give_back, has_lapsed=False) if requeue else Queues.release
-        self._lane.settle(self._lease, step)
+        self._lane.settle(self._lease, Queues.give_back if requeue else Queues.release)
 
     def let_lapse(self) -> None:
         self._lane.settle(self._lease, lambda *_: None)

@@ -12,7 +12,6 @@ from batchwell.store.server import Server
 # The rest is for the outputs of the work that has been accepted.
 _SHARE_OF_MEMORY = 0.75
 _FRESH_S = 1.0
-_RETRY_AFTER_S = 5.0
 
 
 def require_size(terms: Terms, *, rows: int = 0, size: int = 0) -> None:
@@ -52,7 +51,7 @@ class Room:
             )
         if self._used + size > limit:
             raise OverloadedError.after(
-                _RETRY_AFTER_S,
+                OverloadedError.retry_after_s,
                 f"Redis holds {self._used:,} bytes, and takes no work beyond {limit:,.0f} "
                 "(max_redis_bytes). Forgetting results that you have read makes room.",
             )

@@ -37,8 +37,12 @@ class Outbox:
     ) -> None:
         self.connection = connection  # Celery asks it for the transport's errors.
         self._address, self._on_message = address, on_message
-        self.event: Event | None = None
-        """The last "task-sent", for Flower."""
+        self._seal_event: Callable[[], Event | None] = lambda: None
+
+    @property
+    def event(self) -> Event | None:
+        """The last "task-sent", for Flower. Nobody asks for the chunks', so it is made late."""
+        return self._seal_event()
 
     @contextmanager
     def catching(self) -> Iterator[None]:
@@ -49,12 +53,12 @@ class Outbox:
             self.current.reset(token)
 
     def publish(self, body: Any, *, exchange: str, routing_key: str, **options: Any) -> None:
-        message = _seal(body, {"exchange": exchange, "routing_key": routing_key}, options)
+        route = {"exchange": exchange, "routing_key": routing_key}
         if exchange:
             channel = f"{self._address.prefix}/{self._address.db}.{exchange}/{routing_key}"
-            self.event = Event(channel, message)
+            self._seal_event = lambda: Event(channel, _seal(body, route, options))
         else:
-            self._on_message(message)
+            self._on_message(_seal(body, route, options))
 
 
 def _seal(body: Any, route: dict[str, str], options: dict[str, Any]) -> str:

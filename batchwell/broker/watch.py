@@ -43,7 +43,9 @@ class Watch:
                 # A result is stored after its record, and so outlives it.
                 return Progress(meta["result"].rows, meta["result"].rows, "done")
             if record is None:
-                raise unknown_id(self.id)
+                raise UnknownIdError(
+                    f"No batch was sent under the id {self.id!r}, or it has expired."
+                )
             self.is_known, total = True, record.order.rows
             status = meta["status"] if meta else None
             if status not in states.READY_STATES:
@@ -117,7 +119,3 @@ def overdue(record: Record, now: float) -> DeadlineError | None:
     if deadline is None or now <= deadline or record.has_ended:
         return None
     return DeadlineError("The deadline passed before the work was done.")
-
-
-def unknown_id(id: str) -> UnknownIdError:
-    return UnknownIdError(f"No batch was sent under the id {id!r}, or it has expired.")

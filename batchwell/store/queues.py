@@ -181,7 +181,7 @@ class Queues:
         self._may_hold = server.script(LUA + _MAY_HOLD)
         self._ring = server.script(LUA + "ring(ARGV[1])")
         self._release = server.script(LUA + "release(ARGV[1])")
-        self._give_back = server.script(LUA + "even_if_full() give_back(ARGV[1], ARGV[2] == '1')")
+        self._give_back = server.script(LUA + "even_if_full() give_back(ARGV[1])")
 
     def take(self, queues: Sequence[str], most: int, lease_s: float) -> list[tuple[str, bytes]]:
         """Messages, each with its lease. Priority outranks the order of `queues`."""
@@ -202,8 +202,8 @@ class Queues:
         """The message is done with. Under a lost lease this changes nothing."""
         self._release(lease)
 
-    def give_back(self, lease: str, *, has_lapsed: bool) -> None:
-        self._give_back(lease, int(has_lapsed))
+    def give_back(self, lease: str) -> None:
+        self._give_back(lease)
 
     def reclaim(self) -> None:
         """Give back the messages whose leases have lapsed."""
