@@ -4,12 +4,14 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from uuid import UUID
 
 import pytest
 from harness import PROBE, column, new_site, until
 from relay import Relay
 
 from batchwell import LostError, OverloadedError
+from batchwell.store import queues
 from client import children
 from client.local import private_redis
 
@@ -137,6 +139,14 @@ def test_a_request_whose_queue_is_evicted_ends_though_no_worker_is_up(site):
     site.redis.delete("gpu0")
     with pytest.raises(LostError, match="on no queue"):
         job.get(60)
+
+
+def test_a_take_that_is_repeated_after_a_lost_reply_keeps_both_messages(site, monkeypatch):
+    monkeypatch.setattr(queues, "uuid4", lambda: UUID(int=0))  # The same call, twice.
+    site.redis.lpush("gpu0", "first", "second")
+    for _ in range(2):
+        queues.Queues(site.redis).take(["gpu0"], 1, 15)
+    assert sorted(site.redis.hvals("batchwell:leased")) == [b"gpu0\nfirst", b"gpu0\nsecond"]
 
 
 def test_a_group_hears_that_redis_was_emptied(site):

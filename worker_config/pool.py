@@ -3,6 +3,7 @@
 from typing import Any
 
 from celery.concurrency.thread import TaskPool
+from celery.worker import state
 
 
 class Pool(TaskPool):
@@ -12,3 +13,9 @@ class Pool(TaskPool):
         request = callback.__self__
         result.f.add_done_callback(lambda _: request.message.let_lapse())
         return result
+
+    def on_stop(self) -> None:
+        # A cold shutdown calls this in its signal handler, which may have interrupted `on_apply`
+        # with the executor's lock held. The threads end once the worker has stopped its models.
+        if not state.should_terminate:
+            super().on_stop()

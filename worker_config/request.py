@@ -32,6 +32,4 @@ class Request(CeleryRequest):
         return ID_HEADER in self.message.headers
 
     def cancel(self, pool: Any, *_: Any, **__: Any) -> None:
-        """A cold shutdown. A thread cannot be killed, but the process that it waits for can."""
-        if self.app.host:
-            self.app.host.stop()
+        """A cold shutdown. A thread cannot be killed, but the worker goes on to kill its models."""

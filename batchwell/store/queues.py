@@ -93,7 +93,9 @@ end
 
 _TAKE = """
 even_if_full()
-local wanted, seconds, random, taken = tonumber(ARGV[1]), ARGV[2], ARGV[3], {}
+local wanted, seconds, taken = tonumber(ARGV[1]), ARGV[2], {}
+-- With the time, as a call whose reply was lost is repeated, and must not replace its own leases.
+local random = ARGV[3] .. table.concat(redis.call('TIME'), '.') .. '.'
 for i = 4, #ARGV do
     local list = ARGV[i]
     while #taken < wanted do
