@@ -6,6 +6,7 @@ from batchwell.errors import (
     CancelledError,
     ConfigError,
     DeadlineError,
+    ErrorBudgetError,
     InputError,
     LimitError,
     LostError,
@@ -14,6 +15,7 @@ from batchwell.errors import (
     PredictorError,
     RedisUnavailableError,
     ResultTimeoutError,
+    StorageError,
     UnknownIdError,
     UnknownModelError,
     WireError,
@@ -21,6 +23,7 @@ from batchwell.errors import (
 from batchwell.partial import PartialResult
 from batchwell.predictor import Predictor
 from batchwell.store.records import Progress
+from batchwell.store.reports import JobReport
 from batchwell.version import __version__
 
 __all__ = [
@@ -29,8 +32,10 @@ __all__ = [
     "Client",
     "ConfigError",
     "DeadlineError",
+    "ErrorBudgetError",
     "InputError",
     "Job",
+    "JobReport",
     "LimitError",
     "LostError",
     "ModelLoadError",
@@ -41,6 +46,7 @@ __all__ = [
     "Progress",
     "RedisUnavailableError",
     "ResultTimeoutError",
+    "StorageError",
     "UnknownIdError",
     "UnknownModelError",
     "WireError",

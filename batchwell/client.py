@@ -1,21 +1,24 @@
 """`Client` and `Job`: Batchwell for an application that should not have to know Celery."""
 
 import asyncio
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
 from celery import states
 from celery.loaders.app import AppLoader
 
-from batchwell.broker import dispatch
+from batchwell.broker import dispatch, job_list
 from batchwell.broker.app import App
 from batchwell.broker.waiting import Meta, Wait
 from batchwell.broker.watch import Watch
-from batchwell.errors import RedisUnavailableError
+from batchwell.errors import ConfigError, RedisUnavailableError
 from batchwell.store.records import Progress
+from batchwell.store.reports import JobReport
 
 _Params = Mapping[str, Any] | None
+_Path = str | os.PathLike[str]
 
 
 class Job:
@@ -111,6 +114,40 @@ class Client:
         job = Job(self._app, id)
         job.progress()
         return job
+
+    def run(
+        self,
+        input: _Path | Sequence[_Path],
+        output: _Path,
+        model: str | None = None,
+        params: _Params = None,
+        *,
+        detach: bool = False,
+        on_progress: Callable[[JobReport], object] | None = None,
+        **options: Any,
+    ) -> JobReport:
+        """Run a model over a data set, or go on with it. `options` are `batchwell run`'s flags.
+
+        `on_progress` is called twice a second on another thread, and once at the end.
+        """
+        try:
+            from batchwell.files import detached, job, plan
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"File jobs need {error.name}: pip install pyarrow fsspec openpyxl"
+            ) from None
+        to_do = plan.make(input, output, model=model, params=params and dict(params), **options)
+        if detach:
+            return detached.start(self._app, to_do)
+        return job.run(self._app, to_do, on_progress=on_progress)
+
+    def jobs(self) -> list[JobReport]:
+        """The jobs that are running, and the file jobs that have ended within `retention_s`."""
+        return job_list.collect(self._app)
+
+    def cancel(self, id: str) -> bool:
+        """Stop a file job, or any other work. False if it had succeeded or failed already."""
+        return job_list.cancel(self._app, id)
 
     def close(self) -> None:
         self._app.close()

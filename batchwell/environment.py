@@ -10,6 +10,9 @@ from batchwell.errors import ConfigError
 _PREFIX = "BATCHWELL_"
 _NAMES = ("CONFIG", "DEVICE", "REDIS_URL")
 
+ONLY_MODEL = "_BATCHWELL_ONLY_MODEL"
+"""How `batchwell run` tells its private workers what to load. It is not for users."""
+
 
 class Addresses(NamedTuple):
     broker: Address

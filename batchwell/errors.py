@@ -29,6 +29,10 @@ class LimitError(InputError):
     """The batch is beyond a limit, and sending it again will not help."""
 
 
+class ErrorBudgetError(InputError):
+    """So many of a file's rows have failed that its job was stopped."""
+
+
 class OverloadedError(BatchwellError):
     """There is no room for the work just now. It may be sent again after `retry_after_s`."""
 
@@ -73,6 +77,10 @@ class ConfigError(BatchwellError):
 
 class RedisUnavailableError(BatchwellError, ConnectionError):
     """Redis cannot be reached, or refuses the work."""
+
+
+class StorageError(BatchwellError, OSError):
+    """A file or an object store cannot be read or written. It may be full, or out of reach."""
 
 
 class LostError(BatchwellError):

@@ -1,14 +1,13 @@
 """What a caller gets who asks for the good rows even when some fail."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from batchwell.errors import BatchwellError, by_name
-from batchwell.wire import RowError
+from batchwell.wire import Parcel
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,8 +18,11 @@ class PartialResult:
     """The place in the batch of each of those outputs."""
     errors: dict[int, BatchwellError]
     """For every other row, by its place."""
+    truncated: list[int] = field(default_factory=list)
+    """The places of the rows that were too long, and of which the model saw only a part."""
 
     @classmethod
-    def of(cls, outputs: Any, total: int, errors: Sequence[RowError]) -> Self:
-        failed = {error.row: by_name(error.kind)(error.message) for error in errors}
-        return cls(outputs, np.delete(np.arange(total), list(failed)), failed)
+    def of(cls, outputs: Any, parcel: Parcel) -> Self:
+        failed = {error.row: by_name(error.kind)(error.message) for error in parcel.errors or ()}
+        rows = np.delete(np.arange(parcel.rows), list(failed))
+        return cls(outputs, rows, failed, parcel.truncated)

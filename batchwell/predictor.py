@@ -13,6 +13,9 @@ class Predictor(ABC):
     precision: str | None = None
     """Shown by `batchwell status`."""
 
+    revision: str | None = None
+    """Names the weights. A file job resumes only with the revision that it began with."""
+
     def load(self, device: str) -> None:  # noqa: B027
         """Load the model onto `device`, "cuda:0" or "cpu". Called once."""
 
@@ -37,3 +40,7 @@ class Predictor(ABC):
         With this method, rows of like cost share a micro-batch, within `max_batch_tokens`.
         """
         return 1
+
+    def is_truncated(self, row: Any) -> bool:
+        """Whether `prepare` cut this row short. File jobs and partial results count such rows."""
+        return False

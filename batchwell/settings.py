@@ -1,5 +1,6 @@
 """batchwell.toml: the models that workers serve. Callers never read the file."""
 
+import difflib
 import re
 import tomllib
 from pathlib import Path
@@ -7,11 +8,13 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from batchwell import environment
-from batchwell.errors import ConfigError, suggest
+from batchwell.errors import ConfigError, UnknownModelError, suggest
 
 DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
+DEFAULT_CHUNK_ROWS = 256
 
 # Each kind's predictor, by name: only a predictor process may import it.
 KINDS = {"embed": "batchwell.kinds.embed:Embedder"}
@@ -30,7 +33,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     replicas: _Positive = 1
     max_batch_rows: _Positive | None = None
     max_batch_tokens: _Positive | None = None
-    chunk_rows: _Positive = 256
+    chunk_rows: _Positive | None = None
     timeout_s: Annotated[float, Meta(gt=0)] = 300
 
     def __post_init__(self) -> None:
@@ -63,6 +66,8 @@ class Terms(Struct, frozen=True, kw_only=True):
 class Settings(Terms, frozen=True, kw_only=True):
     default_model: str | None = None
     models: dict[str, ModelSettings] = {}
+    read_roots: list[str] = []
+    write_roots: list[str] = []
 
     def __post_init__(self) -> None:
         name = self.default_model
@@ -72,6 +77,18 @@ class Settings(Terms, frozen=True, kw_only=True):
     @property
     def terms(self) -> Terms:
         return Terms(**{name: getattr(self, name) for name in Terms.__struct_fields__})
+
+    def only(self, model: str) -> "Settings":
+        """These settings with one model: a configured one, or else a hub id or a folder."""
+        if model in self.models:
+            return replace(self, models={model: self.models[model]}, default_model=model)
+        folder = Path(model).expanduser()
+        if not folder.is_dir() and difflib.get_close_matches(model, self.models, cutoff=0.8):
+            raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.models)}")
+        source = str(folder.resolve()) if folder.is_dir() or model.startswith(".") else model
+        name = re.sub(r"[^\w.-]", "-", Path(source).name)
+        models = {name: ModelSettings(kind="embed", source=source)}
+        return replace(self, models=models, default_model=name)
 
 
 def config_path() -> Path | None:

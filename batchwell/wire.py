@@ -52,6 +52,14 @@ class RowError(msgspec.Struct, frozen=True, array_like=True, order=True):
     message: str
 
 
+class FileName(msgspec.Struct, frozen=True, array_like=True):
+    """A row that the predictor's process reads from storage."""
+
+    location: str
+    encoding: str | None = None
+    """None for the file's bytes. For its text, a codec's name or "auto"."""
+
+
 class Parcel(msgspec.Struct, frozen=True, array_like=True):
     """A batch that stays encoded on its way: runs of rows, each inline or by reference."""
 
@@ -59,6 +67,8 @@ class Parcel(msgspec.Struct, frozen=True, array_like=True):
     parts: list[bytes | Reference]
     errors: list[RowError] | None = None
     """The rows that the parts leave out, if the caller asked for a partial result."""
+    truncated: list[int] = []
+    """With `errors`: the rows of which the model saw only a part."""
 
     @property
     def size(self) -> int:
@@ -73,6 +83,10 @@ class _Code(IntEnum):
     ARRAY = 1
     SCALAR = 2
     PARCEL = 3
+    FILE_NAME = 4
+
+
+_STRUCTS: dict[int, type] = {_Code.PARCEL: Parcel, _Code.FILE_NAME: FileName}
 
 
 # Types that travel as their `str`. A datetime is also a date, so it comes first.
@@ -156,8 +170,9 @@ class _Writer:
 
     def extend(self, value: Any) -> Any:
         """What MessagePack should write for a value that it does not know."""
-        if isinstance(value, Parcel):
-            return msgpack.ExtType(_Code.PARCEL, msgspec.msgpack.encode(value))
+        for code, kind in _STRUCTS.items():
+            if isinstance(value, kind):
+                return msgpack.ExtType(code, msgspec.msgpack.encode(value))
         is_scalar = isinstance(value, np.generic)
         array = as_array(np.asarray(value) if is_scalar else value)
         if array is not None:
@@ -191,8 +206,8 @@ class _Reader:
         self._offset = 0
 
     def restore(self, code: int, data: bytes) -> Any:
-        if code == _Code.PARCEL:
-            return msgspec.msgpack.decode(data, type=Parcel)
+        if code in _STRUCTS:
+            return msgspec.msgpack.decode(data, type=_STRUCTS[code])
         if code == _Code.ARRAY:
             return self._array(data)
         if code == _Code.SCALAR:

@@ -1,7 +1,6 @@
 """python -m benchmarks TEXTS.jsonl [MEASURE ...]"""
 
 import argparse
-import json
 import os
 from pathlib import Path
 
@@ -17,15 +16,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if unknown := set(arguments.measures) - measures.ALL.keys():
         parser.error(f"no such measure: {', '.join(unknown)}")
-    lines = arguments.texts.read_bytes().splitlines()
-    texts = [json.loads(line)["text"] for line in lines if line.strip()]
-    with bench.running(texts, arguments.rounds) as running:
+    with bench.running(bench.read_texts(arguments.texts), arguments.rounds) as running:
         device = running.app.link.router.cluster().workers[0].device_name
         print(f"\n{device}, {os.cpu_count()} cores, {versions()}, {arguments.rounds} rounds\n")
-        print("| Measure | Figure | Target | Detail |\n|---|---|---|---|")
-        for name in arguments.measures or measures.ALL:
-            for line in measures.ALL[name](running):
-                print(f"| {' | '.join(line)} |", flush=True)
+        names = arguments.measures or measures.ALL
+        bench.print_table(line for name in names for line in measures.ALL[name](running))
 
 
 main()

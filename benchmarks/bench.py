@@ -1,11 +1,12 @@
 """The running systems that the measures compare, and the way in which they are timed."""
 
 import gc
+import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,15 +34,26 @@ class Bench:
     app: App
     peers: dict[str, Celery]
 
-    def race(self, runners: dict[str, Callable[[], Any]]) -> dict[str, list[float]]:
-        """Each runner's seconds. They take turns, so that a noisy minute falls on them alike."""
-        seconds: dict[str, list[float]] = {name: [] for name in runners}
-        for _ in range(self.rounds):
-            for name, run in runners.items():
-                started = time.perf_counter()
-                run()
-                seconds[name].append(time.perf_counter() - started)
-        return seconds
+
+def read_texts(path: Path) -> list[str]:
+    return [json.loads(line)["text"] for line in path.read_bytes().splitlines() if line.strip()]
+
+
+def print_table(lines: Iterable[tuple[str, ...]]) -> None:
+    print("| Measure | Figure | Target | Detail |\n|---|---|---|---|")
+    for line in lines:
+        print(f"| {' | '.join(line)} |", flush=True)
+
+
+def race(runners: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
+    """Each runner's seconds. They take turns, so that a noisy minute falls on them alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in runners}
+    for _ in range(rounds):
+        for name, run in runners.items():
+            started = time.perf_counter()
+            run()
+            seconds[name].append(time.perf_counter() - started)
+    return seconds
 
 
 def ratio(above: list[float], below: list[float]) -> str:

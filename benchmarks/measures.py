@@ -16,7 +16,7 @@ from batchwell import batches, settings
 from batchwell.runtime.model import Model
 from batchwell.runtime.protocol import Load
 from batchwell.runtime.scheduler import Lane, Scheduler
-from benchmarks.bench import FOLDER, Bench, rates, ratio
+from benchmarks.bench import FOLDER, Bench, race, rates, ratio
 
 Lines = Iterator[tuple[str, str, str, str]]
 _Runner = Callable[[list[str]], Any]
@@ -86,7 +86,7 @@ def array(bench: Bench) -> Lines:
     sends |= {name: partial(pickled, app) for name, app in bench.peers.items()}
     for send in sends.values():
         send()
-    seconds = bench.race({name: partial(repeat, send) for name, send in sends.items()})
+    seconds = race({name: partial(repeat, send) for name, send in sends.items()}, bench.rounds)
     detail = rates(times * images.nbytes / 1e6, seconds, "MB/s")
     yield from _against_peers(bench, "A 19 MB array, against pickle", seconds, ">= 10x", detail)
 
@@ -126,7 +126,7 @@ def chunks(bench: Bench) -> Lines:
         np.testing.assert_array_equal(bench.client.infer(rows, "echo"), rows)
         commands[count].append(_commands(bench) - before)
 
-    seconds = bench.race({str(count): partial(run, count) for count in commands})
+    seconds = race({str(count): partial(run, count) for count in commands}, bench.rounds)
     pace = f"{2000 / statistics.median(seconds['2000']):,.0f} chunks/s"
     each = f"{statistics.median(commands[2000]) / 2000:.0f} commands a chunk"
     yield "2,000 chunks against 200, time", ratio(seconds["2000"], seconds["200"]), "<= 12x", pace
@@ -177,7 +177,7 @@ def _race(bench: Bench, runners: dict[str, _Runner], texts: list[str]) -> dict[s
     """After a short run that warms each of them, and checks that their answers agree."""
     ours, *others = (run(texts[:_WARM_UP_ROWS]) for run in runners.values())
     assert all(_lowest_cosine(ours, theirs) >= 0.999 for theirs in others)
-    return bench.race({name: partial(run, texts) for name, run in runners.items()})
+    return race({name: partial(run, texts) for name, run in runners.items()}, bench.rounds)
 
 
 def _lowest_cosine(first: Any, second: Any) -> float:

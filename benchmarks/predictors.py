@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from batchwell import Predictor
+from benchmarks.cheap import cheap_vectors
 
 
 class Corners(Predictor):
@@ -31,3 +32,8 @@ class Known(Predictor):
 def known_answers(rows: Any) -> Any:
     """Wide enough that a request's outputs travel inline or by reference, depending on its size."""
     return np.asarray(rows)[:, None] * np.arange(1, 257)
+
+
+class Cheap(Predictor):
+    def predict(self, batch: Any, **params: Any) -> Any:
+        return cheap_vectors(batch)

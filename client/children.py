@@ -16,6 +16,10 @@ LOOPBACK = "127.0.0.1"
 _GRACE_S = 30.0
 
 
+class ChildEndedError(BatchwellError):
+    """A process that the command needs has ended."""
+
+
 class Child(subprocess.Popen[bytes]):
     """Start it from a thread that lasts: on Linux it is killed when that thread ends."""
 
@@ -32,7 +36,7 @@ class Child(subprocess.Popen[bytes]):
 
     def require_running(self) -> None:
         if (status := self.poll()) is not None:
-            raise BatchwellError(f"{self.name} ended with {how_it_ended(status)}.")
+            raise ChildEndedError(f"{self.name} ended with {how_it_ended(status)}.")
 
 
 def wait_until(is_ready: Callable[[], object], children: Sequence[Child]) -> None:

@@ -1,21 +1,19 @@
 """The `batchwell` command."""
 
 import json
-import signal
 import socket
 import sys
 from contextlib import suppress
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.text import Text
 
-from batchwell import Client, __version__, environment
+from batchwell import __version__, environment
 from batchwell.address import DEFAULT_URL, Address
 from batchwell.broker.app import App
 from batchwell.errors import BatchwellError, ConfigError
-from client import children
+from client import children, jobs, run, terminal
 from client import doctor as checks
 from client import status as report
 from client.local import LocalCluster
@@ -24,17 +22,14 @@ _REDIS_PORT, _FLOWER_PORT = 6379, 5555
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}
 
 cli = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-# Names come from users, and stay text. Through a pipe, no line is folded.
-console = Console(
-    markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 400
-)
+console = terminal.console()
 
 
 def main() -> None:
     try:
         cli()
     except BatchwellError as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(terminal.printable(f"Error: {error}"))
 
 
 def _show_version(is_asked: bool) -> None:
@@ -50,6 +45,11 @@ def _options(
     ] = False,
 ) -> None:
     """Batch inference on Celery and Redis. BATCHWELL_REDIS_URL says where Redis is."""
+
+
+cli.command()(run.run)
+cli.command()(jobs.jobs)
+cli.command()(jobs.cancel)
 
 
 def _port_option(help: str) -> typer.models.OptionInfo:
@@ -75,9 +75,7 @@ def up(
     redis_port = 0 if url else _port(redis_port, _REDIS_PORT)
     flower_port = _port(flower_port, _FLOWER_PORT) if flower else None
     queues = [name for names in queue or () for name in names.split(",")]
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, signal.default_int_handler)
+    terminal.stop_as_by_ctrl_c()
     with suppress(KeyboardInterrupt), LocalCluster(url, queues, redis_port, flower_port) as cluster:
         console.print(f"Ready: {', '.join(cluster.queues)} on {Address.parse(cluster.url)}")
         if not url and cluster.url != DEFAULT_URL:
@@ -105,16 +103,6 @@ def status(
         print(json.dumps(found, indent=2))
     else:
         report.show(found, console)
-
-
-@cli.command()
-def cancel(id: Annotated[str, typer.Argument(help="From infer.delay, submit or Flower.")]) -> None:
-    """Stop a request or job, and free its rows. No worker need be up."""
-    with Client() as client:
-        job = client.job(id)
-        if not job.cancel():
-            raise BatchwellError(f"{id} has ended already: it is {job.progress().state}.")
-    console.print(f"Cancelled {id}.")
 
 
 @cli.command()

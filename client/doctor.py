@@ -106,6 +106,7 @@ def _workers(app: App) -> Iterator[Finding]:
         yield Finding("ok", f"{worker.name} is {worker.state} with {', '.join(worker.models)}")
         if (theirs := worker.versions["batchwell"]) != __version__:
             yield Finding("warning", f"{worker.name} runs Batchwell {theirs}, not {__version__}.")
+        read.update([names.FILES] if worker.runs_files else [])
         read.update(names.request_queues(worker.queue, worker.models))
         read.update(q for model in worker.models for q in names.bulk_queues(worker.queue, model))
     for queue, depth in status.queue_depths(app, workers).items():

@@ -31,10 +31,14 @@ class LocalCluster:
         queues: Sequence[str] = (),
         redis_port: int = 0,
         flower_port: int | None = None,
+        model: str | None = None,
     ) -> None:
+        """With `model`, a name, a hub id or a folder, the workers load that one alone."""
         self._url, self._redis_port, self._flower_port = url, redis_port, flower_port
-        self.queues = list(queues) or default_queues()
-        self._children: list[Child] = []
+        self.queues = list(queues) or default_queues(model)
+        self._only = {environment.ONLY_MODEL: model} if model else {}
+        self._stdout = sys.stderr if model else None  # `run` prints its result there.
+        self.children: list[Child] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -47,12 +51,12 @@ class LocalCluster:
             for queue in self.queues:
                 services.append(self._celery(f"The worker for {queue}", "worker", "-Q", queue))
             pids = {worker.pid for worker in services}
-            children.wait_until(lambda: pids <= _ready_pids(app), self._children)
+            children.wait_until(lambda: pids <= _ready_pids(app), self.children)
             # Last, as Flower asks the workers for their queues only when it starts.
             if port := self._flower_port:
                 flags = (f"--port={port}", "--logging=warning")
                 services.append(self._celery("Flower", "flower", *flags))
-                children.wait_until(lambda: children.is_listening(port), self._children)
+                children.wait_until(lambda: children.is_listening(port), self.children)
             self._stack = stack.pop_all()
         return self
 
@@ -61,23 +65,24 @@ class LocalCluster:
 
     def watch(self) -> None:
         """Returns never, and raises when any of the processes ends."""
-        children.wait_until(lambda: False, self._children)
+        children.wait_until(lambda: False, self.children)
 
     def _start_redis(self, stack: ExitStack) -> str:
         port = self._redis_port or children.free_port()
-        self._children.append(stack.enter_context(private_redis(port)))
+        self.children.append(stack.enter_context(private_redis(port)))
         return f"redis://{LOOPBACK}:{port}/0"
 
     def _celery(self, name: str, *arguments: str) -> Child:
         command = [sys.executable, "-P", "-m", "tasks", "--quiet", *arguments]
-        variables = os.environ | {"BATCHWELL_REDIS_URL": self.url}
-        self._children.append(Child(name, command, env=variables))
-        return self._children[-1]
+        variables = os.environ | self._only | {"BATCHWELL_REDIS_URL": self.url}
+        self.children.append(Child(name, command, env=variables, stdout=self._stdout))
+        return self.children[-1]
 
 
-def default_queues() -> list[str]:
+def default_queues(only: str | None = None) -> list[str]:
     """One for each GPU, or gpu0 if there is none, leaving out those that no model is served on."""
-    models = settings.load(settings.config_path()).models.values()
+    config = settings.load(settings.config_path())
+    models = (config.only(only) if only else config).models.values()
     gpus = [] if environment.variable("DEVICE") else devices.installed_gpus()
     count = len(devices.visible_entries(gpus)) if gpus else 0
     listed = {queue for model in models for queue in model.queues or ()}

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 from rich.console import Console
-from rich.table import Column, Table
 
 from batchwell.broker import names
 from batchwell.broker.app import App
 from batchwell.store.presence import WorkerReport
+from client import terminal
 from worker_config.host import versions
 
 # Work may be pinned to a queue that has no worker, and finding all lists would scan the database.
@@ -38,7 +38,13 @@ def queue_depths(app: App, workers: list[WorkerReport]) -> dict[str, int]:
     served = sorted({worker.queue for worker in workers})
     devices = list(dict.fromkeys(served + _LIKELY_QUEUES))
     models = sorted({model for worker in workers for model in worker.chunk_rows})
-    queues = [*devices, names.INBOX, names.USER_TASKS, *map(names.request_queue, models)]
+    queues = [
+        *devices,
+        names.INBOX,
+        names.FILES,
+        names.USER_TASKS,
+        *map(names.request_queue, models),
+    ]
     bulk = [names.bulk_queue(model, pinned) for model in models for pinned in (None, *devices)]
     depths = app.link.queues.depths(queues, bulk)
     return {queue: depth for queue, depth in depths.items() if depth or queue in served}
@@ -48,8 +54,8 @@ def show(status: dict[str, Any], console: Console) -> None:
     console.print(f"Redis: {status['redis']}")
     if not status["workers"]:
         console.print("No worker is up. Start one with `celery -A tasks worker -Q gpu0`.")
-    workers = _table("Worker", "State", "Queue", "Device", "Versions")
-    models = _table("Model", "Worker", "Precision", numbers=_MODEL_NUMBERS)
+    workers = terminal.table("Worker", "State", "Queue", "Device", "Versions")
+    models = terminal.table("Model", "Worker", "Precision", numbers=tuple(_MODEL_NUMBERS))
     for worker in status["workers"]:
         device = f"{worker['device']} ({worker['device_name']})"
         installed = ", ".join(map(" ".join, worker["versions"].items()))
@@ -58,7 +64,7 @@ def show(status: dict[str, Any], console: Console) -> None:
             numbers = (f"{model[key]:,.0f}" for key in _MODEL_NUMBERS.values())
             precision = (model["precision"] or "-") if model["ready"] else "loading"
             models.add_row(name, worker["name"], precision, *numbers)
-    queues = _table("Queue", numbers={"Waiting": ""})
+    queues = terminal.table("Queue", numbers=("Waiting",))
     for queue, depth in status["queues"].items():
         queues.add_row(queue, f"{depth:,}")
     for table in (workers, models, queues):
@@ -76,9 +82,3 @@ _MODEL_NUMBERS = {
     "Failed": "failures",
     "Restarts": "restarts",
 }
-
-
-def _table(*words: str, numbers: dict[str, str] | None = None) -> Table:
-    columns = [Column(word, overflow="fold") for word in words]
-    columns += [Column(word, justify="right", no_wrap=True) for word in numbers or ()]
-    return Table(*columns, box=None, pad_edge=False)

@@ -72,6 +72,7 @@ class Attempt:
             wire.dumps(params),
             self._link.payloads.read(rows.parts[0]),
             order.partial,
+            order.is_section,
             None if left_s is None else time.monotonic() + left_s,
             self.check,
         )

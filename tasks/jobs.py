@@ -17,9 +17,9 @@ def chunk(attempt: Attempt, index: int, first_row: int, rows: Parcel, params: An
     link, record = app.link, attempt.record()
     if not attempt.is_redelivered or link.records.receipts(attempt.id, [index]) == [None]:
         attempt.check(record)
-        body, errors = attempt.run(record.order, Lane.BULK, first_row, rows, params)
+        body, errors, truncated = attempt.run(record.order, Lane.BULK, first_row, rows, params)
         outputs = link.payloads.put(body, app.backend.expires)
-        _hand_in(attempt, record.order, index, Receipt(rows.rows, outputs, errors))
+        _hand_in(attempt, record.order, index, Receipt(rows.rows, outputs, errors, truncated))
     link.payloads.free(names_in(rows))
     return Parcel(rows.rows, [])
 
@@ -68,7 +68,8 @@ def _list_outputs(id: str, order: Order) -> Parcel:
     ]
     if len(receipts) < order.chunks:
         raise LostError(f"{order.chunks - len(receipts)} of the job's chunks are gone from Redis.")
-    errors = [error for receipt in receipts for error in receipt.errors] if order.partial else None
-    outputs = Parcel(order.rows, [receipt.outputs for receipt in receipts], errors)
+    errors = [error for receipt in receipts for error in receipt.errors]
+    truncated = [row for receipt in receipts for row in receipt.truncated]
+    outputs = order.outputs([receipt.outputs for receipt in receipts], errors, truncated)
     app.link.payloads.keep(names_in(outputs), app.backend.expires)
     return outputs

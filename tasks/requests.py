@@ -101,9 +101,9 @@ def infer(
 
 
 def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
-    body, errors = attempt.run(order, Lane.INTERACTIVE, 0, batch, params)
+    body, errors, truncated = attempt.run(order, Lane.INTERACTIVE, 0, batch, params)
     part = app.link.payloads.wrap(body, app.backend.expires)
-    outputs = Parcel(batch.rows, [part], errors if order.partial else None)
+    outputs = order.outputs([part], errors, truncated)
     try:
         attempt.succeed()
     except Exception:

@@ -21,6 +21,7 @@ class Crew:
         self, load: Load, variables: dict[str, str], on_change: Callable[[], None]
     ) -> None:
         self._model, self._on_change = load.model, on_change
+        self._sets_chunk_rows = load.settings.chunk_rows is not None
         self._lock = threading.Lock()
         self._meter = Meter()
         self._tickets = itertools.count()
@@ -71,6 +72,8 @@ class Crew:
                 restarts=sum(replica.restarts for replica in self.replicas),
                 replicas=len(self.replicas),
                 precision=self.replicas[0].precision,
+                revision=self.replicas[0].revision,
+                sets_chunk_rows=self._sets_chunk_rows,
                 seconds_per_row=self._meter.seconds_per_row,
                 rows_per_s=self._meter.rows_per_s,
                 **{name: self._meter.counts[name] for name in counted},
@@ -88,6 +91,7 @@ class Crew:
                 threads=threads,
                 deadline=work.deadline,
                 is_partial=work.is_partial,
+                tries_every_row=work.tries_every_row,
                 is_careful=inquiry.is_open,
                 errors=inquiry.errors,
             )

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from celery.utils.sysinfo import cpu_budget
 
-from batchwell import __version__, settings
+from batchwell import __version__, environment, settings
 from batchwell.errors import ConfigError, ModelLoadError
 from batchwell.runtime.protocol import Load
 from batchwell.store.presence import WorkerReport, WorkerState
@@ -24,6 +24,8 @@ class Host:
         self.device = devices.bind(queue)
         path = settings.config_path()
         self.settings = settings.load(path)
+        if only := os.environ.get(environment.ONLY_MODEL):
+            self.settings = self.settings.only(only)
         self.changed = threading.Event()
         self.state: WorkerState = "loading"
         self._versions = versions()
@@ -31,10 +33,12 @@ class Host:
         self.core_sharers = 1
         """The live workers on these cores, this one among them."""
         self._core_count = cpu_budget()[0]
-        folder = os.fspath(path.parent if path else Path.cwd())
+        self.folder = path.parent if path else Path.cwd()
         self.crews = {
             name: Crew(
-                Load(name, model, self.device.torch_name, folder),
+                Load(
+                    name, model, self.device.torch_name, str(self.folder), self.settings.read_roots
+                ),
                 self.device.variables,
                 self.changed.set,
             )
@@ -85,11 +89,15 @@ class Host:
             cores=self.cores,
             versions=self._versions,
             default_model=self.settings.default_model,
-            chunk_rows={name: model.chunk_rows for name, model in self.settings.models.items()},
+            chunk_rows={
+                name: model.chunk_rows or settings.DEFAULT_CHUNK_ROWS
+                for name, model in self.settings.models.items()
+            },
             terms=self.settings.terms,
             separate_results=separate_results,
             models={name: crew.report() for name, crew in self.crews.items()},
             wait_s=sum(crew.wait_s() for crew in self.crews.values()),
+            runs_files=bool(self.settings.write_roots),
         )
 
     def _threads_for(self, crew: Crew) -> int | None:

@@ -26,6 +26,7 @@ _REQUEST_PREFETCH = 128
 _REQUESTS_AT_ONCE = 32
 # One in the model, and one being fetched and prepared.
 _CHUNKS_PER_REPLICA = 2
+_FILE_JOBS = 2
 # A sender that has only Celery's code rings no bell.
 _LOOK_EVERY_S = 0.2
 
@@ -103,6 +104,9 @@ class Lanes:
         for model, crew in host.crews.items():
             self._lanes[model] = lane(_CHUNKS_PER_REPLICA * len(crew.replicas), 1)
             self._lane_of |= dict.fromkeys(names.bulk_queues(host.queue, model), model)
+        if host.settings.write_roots:
+            self._lanes[names.FILES] = lane(_FILE_JOBS, 1)
+            self._lane_of[names.FILES] = names.FILES
         self._threads: list[threading.Thread] = []
         self._is_stopped = False
 

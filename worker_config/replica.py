@@ -48,6 +48,7 @@ class Replica:
         self._load_failure: str | None = None
         self._pauses: Iterator[float] = iter(())
         self.precision: str | None = None
+        self.revision: str | None = None
         self.load_error: ModelLoadError | None = None
         self.restarts = 0
         # The child dies with the thread that started it, so one thread does all the starting.
@@ -155,8 +156,8 @@ class Replica:
                 calls.end(number)
                 if rows:
                     self._on_ran(message)
-            case protocol.Done(ticket, row_errors):
-                self._take(ticket).set_result(Outputs(body, row_errors))
+            case protocol.Done(ticket, row_errors, truncated):
+                self._take(ticket).set_result(Outputs(body, row_errors, truncated))
             case protocol.Failed(None, _, cause):
                 self._load_failure = cause
             case protocol.Failed(int(ticket), kind, cause):
@@ -167,9 +168,9 @@ class Replica:
                 raise Crash(cause.splitlines()[0], [calls.end(number)], Fraction(1))
             case protocol.Shrunk(tokens):
                 self._remember_budget(tokens)
-            case protocol.Ready(precision):
+            case protocol.Ready(precision, revision):
                 with self._state:
-                    self._pipe, self.precision = pipe, precision
+                    self._pipe, self.precision, self.revision = pipe, precision, revision
                     self._pauses = iter(_PAUSES_BETWEEN_LOADS_S)
                     self._state.notify_all()
                 self._on_change()

@@ -16,6 +16,7 @@ class Work(NamedTuple):
     params: bytes
     body: Sequence[Buffer]
     is_partial: bool
+    tries_every_row: bool
     deadline: float | None
     """By `time.monotonic`, which all processes on a host share."""
     check: Callable[[], object]
@@ -25,6 +26,7 @@ class Work(NamedTuple):
 class Outputs(NamedTuple):
     body: Buffer
     errors: list[RowError]
+    truncated: list[int]
 
 
 class Abandoned(Exception):

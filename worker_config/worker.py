@@ -137,6 +137,7 @@ class Worker(CeleryWorker):
         self._lanes = Lanes(host, self.app.link.queues)
         queues = [*str_to_list(options["queues"]), *names.request_queues(host.queue, host.crews)]
         queues += [queue for model in host.crews for queue in names.bulk_queues(host.queue, model)]
+        queues += [names.FILES] if host.settings.write_roots else []
         return (options | dict.fromkeys(_IGNORED_FLAGS)) | {
             "queues": list(dict.fromkeys(queues)),
             "pool": Pool,

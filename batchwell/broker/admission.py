@@ -41,9 +41,9 @@ class Room:
 
     def claim(self, terms: Terms, size: int, batch_size: int) -> None:
         """Take room for `size` more bytes of a batch that has `batch_size` so far."""
-        if time.monotonic() - self._looked > _FRESH_S or self._used + size > self._limit(terms):
+        if time.monotonic() - self._looked > _FRESH_S or self._used + size > self.limit(terms):
             self._look()
-        limit = self._limit(terms)
+        limit = self.limit(terms)
         if batch_size > limit:
             raise LimitError(
                 f"The batch has {batch_size:,} bytes or more, and Redis may hold {limit:,.0f} "
@@ -57,7 +57,7 @@ class Room:
             )
         self._used += size
 
-    def _limit(self, terms: Terms) -> float:
+    def limit(self, terms: Terms) -> float:
         return terms.max_redis_bytes or self._memory * _SHARE_OF_MEMORY or float("inf")
 
     def _look(self) -> None:

@@ -9,6 +9,7 @@ from uuid import uuid4
 from msgspec.structs import replace
 
 from batchwell import batches, wire
+from batchwell.batches import Batch
 from batchwell.broker import admission, names
 from batchwell.broker.app import App
 from batchwell.broker.routing import Cluster
@@ -60,12 +61,22 @@ def send(
         _require_same_backend(cluster, link.separate_results)
         model = cluster.resolve(model, order.queue)
         if order.rows > (chunk_rows := cluster.chunk_rows[model]):
-            chunks, sent_to = -(-order.rows // chunk_rows), names.bulk_queue(model, order.queue)
-            sending.job(batch, replace(order, model=model, sent_to=sent_to, chunks=chunks))
+            sending.job(batch, replace(order, model=model), chunk_rows)
         else:
             sent_to = order.queue or cluster.choose(model, order.rows)
             sending.request(batch, replace(order, model=model, sent_to=sent_to))
     return id
+
+
+def send_section(
+    app: App, id: str, batch: Batch, model: str, params: Mapping[str, Any], chunk_rows: int
+) -> None:
+    """Send a file job's rows: as a job however few they are, and whether or not a worker is up."""
+    with app.link.reaching():
+        cluster, rows = app.link.router.cluster(), batches.count(batch)
+        _require_same_backend(cluster, app.link.separate_results)
+        order = Order(label=uuid4().hex, rows=rows, model=model, partial=True, is_section=True)
+        Sending(app, cluster, id, _checked(params), 0, {}).job(batch, order, chunk_rows)
 
 
 def _checked(params: Mapping[str, Any] | None) -> dict[str, Any]:

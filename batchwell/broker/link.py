@@ -17,6 +17,7 @@ from batchwell.store.payloads import Payloads
 from batchwell.store.presence import Presence
 from batchwell.store.queues import Queues
 from batchwell.store.records import Records
+from batchwell.store.reports import Reports
 from batchwell.store.server import Server, is_full
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Link:
         self.queues = Queues(self.redis)
         self.payloads = Payloads(self.redis)
         self.records = Records(self.redis)
+        self.reports = Reports(self.redis)
         self.presence = Presence(self.redis)
         self.bells = Bells(self.results)
         self.room = Room(self.redis)

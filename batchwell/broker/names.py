@@ -5,9 +5,13 @@ from collections.abc import Iterable
 INFER = "batchwell.infer"
 CHUNK = "batchwell.chunk"
 GATHER = "batchwell.gather"
+FILE = "batchwell.file"
 
 INBOX = "batchwell.inbox"
 """Read by every model worker: gathers, and batches sent before any worker could be asked."""
+
+FILES = "batchwell.files"
+"""Detached file jobs. Read by the workers whose config has write_roots."""
 
 USER_TASKS = "batchwell.tasks"
 """The default for users' own tasks. Not "celery", which another app on this Redis may be using."""

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from celery import chord
+from msgspec.structs import replace
 
 from batchwell import batches, wire
 from batchwell.batches import Batch
@@ -58,7 +59,9 @@ class Sending:
             if not is_open:
                 self._link.payloads.free(names_in(parcel))
 
-    def job(self, batch: Batch, order: Order) -> None:
+    def job(self, batch: Batch, order: Order, chunk_rows: int) -> None:
+        sent_to = names.bulk_queue(order.model or "", order.queue)
+        order = replace(order, sent_to=sent_to, chunks=-(-order.rows // chunk_rows))
         own = self._labelled(order, names.INBOX, order.rows)
         # Immutable: the receipts are in the job's record, so its message need not carry them.
         gather = self._app.signature(names.GATHER, options=self._options | own, immutable=True)
@@ -69,7 +72,7 @@ class Sending:
             gather = gather.replace(kwargs={"calls_spare": True}, options=own)
         try:
             with self._link.reaching():
-                self._stage(order, self._upload(batch, order), gather)
+                self._stage(order, self._upload(batch, order, chunk_rows), gather)
                 self._commit(order)
         except BaseException as error:
             with suppress(RedisUnavailableError), self._link.reaching():
@@ -96,9 +99,8 @@ class Sending:
             raise admission.crowded(order.sent_to, self._terms, seconds)
         return answer == "ours"
 
-    def _upload(self, batch: Batch, order: Order) -> list[Any]:
+    def _upload(self, batch: Batch, order: Order, size: int) -> list[Any]:
         """Store the rows, and return the chunks' signatures."""
-        size = self._cluster.chunk_rows[order.model or ""]
         chunks = []
         for index, start in enumerate(range(0, order.rows, size)):
             rows = batches.take(batch, slice(start, start + size))

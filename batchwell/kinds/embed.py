@@ -34,6 +34,10 @@ _PROBES = [
 ]
 
 
+class _Truncated(Tokens):
+    pass
+
+
 class Embedder(Predictor):
     example = _PROBES[2]
 
@@ -45,7 +49,9 @@ class Embedder(Predictor):
     def load(self, device: str) -> None:
         transformers.logging.disable_progress_bar()
         self._device = torch.device(device)
-        self._modules = modules = sentence_modules.read(sources.fetch(self._source, self._base))
+        folder = sources.fetch(self._source, self._base)
+        self.revision = sources.revision(folder)
+        self._modules = modules = sentence_modules.read(folder)
         modules.layers.to(self._device).eval()
         model = _load_transformer(modules.transformer).to(self._device)
         self._load_tokenizer(model.config)
@@ -61,7 +67,11 @@ class Embedder(Predictor):
             if not isinstance(text, str):
                 raise InputError(f"it takes text, not {type(text).__name__}.")
         prompted = [self._modules.prompt + text for text in texts]
-        return [encoding.ids for encoding in self._tokenizer.encode_batch_fast(prompted)]
+        encodings = self._tokenizer.encode_batch_fast(prompted)
+        return [_Truncated(each.ids) if each.overflowing else each.ids for each in encodings]
+
+    def is_truncated(self, row: Tokens) -> bool:
+        return isinstance(row, _Truncated)
 
     def cost(self, row: Tokens) -> int:
         return len(row)

@@ -1,5 +1,6 @@
 """Turns a model's `source`, a folder or a hub id, into a folder on disk."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from huggingface_hub import snapshot_download
 from batchwell.errors import ModelLoadError
 
 _FILES = ["*.json", "*.txt", "*.model", "*.safetensors"]
+_WITH_OLD_WEIGHTS = [*_FILES, "*pytorch_model*.bin"]
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*"]
 
 
@@ -20,7 +22,7 @@ def fetch(source: str, base: Path) -> Path:
     try:
         folder = _download(source, _FILES)
         if not any(folder.rglob("model*.safetensors")):
-            folder = _download(source, [*_FILES, "*pytorch_model*.bin"])
+            folder = _download(source, _WITH_OLD_WEIGHTS)
     except Exception as error:
         cause = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
         raise ModelLoadError(
@@ -28,6 +30,17 @@ def fetch(source: str, base: Path) -> Path:
             f"failed: {cause} Check the name, and HF_TOKEN if the model is private."
         ) from None
     return folder
+
+
+def revision(folder: Path) -> str:
+    """The hub's commit, after which its cache names the folder; or a digest of the files."""
+    if folder.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", folder.name):
+        return folder.name
+    digest = hashlib.sha256()
+    for path in sorted(path for files in _WITH_OLD_WEIGHTS for path in folder.rglob(files)):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"files-{digest.hexdigest()[:24]}"
 
 
 def _download(source: str, files: list[str]) -> Path:

@@ -33,7 +33,7 @@ def main() -> NoReturn:
         pipe.send(Failed(None, ModelLoadError.__name__, describe(error)))
         exit_now(1)
     engine = Engine(model, pipe)
-    pipe.send(Ready(model.precision))
+    pipe.send(Ready(model.precision, model.revision))
     threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()
     try:
         engine.serve()

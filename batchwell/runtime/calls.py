@@ -28,17 +28,23 @@ class Calls:
 
     def prepare(self, work: Work, batch: Batch, places: Indices) -> tuple[Batch, Numbers]:
         if self._model.is_quick_to_prepare:
-            return self._model.prepare(batch, work.params)
+            return self._prepare(work, batch, places)
         with self._announced([(work, places)], counts=False):
-            return self._model.prepare(batch, work.params)
+            return self._prepare(work, batch, places)
 
     def predict(self, micro_batch: MicroBatch) -> Batch:
-        first = micro_batch[0][0]
+        first, first_rows = micro_batch[0]
         batch = batches.join([batches.take(work.batch, rows) for work, rows in micro_batch])
         with self._announced([(work, work.places[rows]) for work, rows in micro_batch]):
             if first.run.is_careful:
-                batch, _ = self._model.prepare(batch, first.params)
+                batch, _ = self._prepare(first, batch, first.places[first_rows])
             return self._model.predict(batch, first.params)
+
+    def _prepare(self, work: Work, batch: Batch, places: Indices) -> tuple[Batch, Numbers]:
+        prepared, costs = self._model.prepare(batch, work.params)
+        truncated = places[self._model.truncated(prepared)] + work.run.first_row
+        work.truncated.update(truncated.tolist())
+        return prepared, costs
 
     @contextmanager
     def _announced(self, places: MicroBatch, counts: bool = True) -> Iterator[None]:

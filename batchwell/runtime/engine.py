@@ -185,7 +185,8 @@ class Engine:
         except InputError as error:
             raise OutputError(f"Model {self._model.name!r} gave a bad output. {error}") from None
         if self._close(work, None):
-            self._pipe.send(Done(work.run.ticket, sorted(work.errors)), [body])
+            truncated = sorted(work.truncated - {error.row for error in work.errors})
+            self._pipe.send(Done(work.run.ticket, sorted(work.errors), truncated), [body])
 
     def _row_failed(
         self, work: Work, place: int, error: Exception, retry: Callable[[Work, Indices], Any]
@@ -196,7 +197,9 @@ class Engine:
         work.errors.append(RowError(row, kind.__name__, cause))
         if not work.run.is_partial:
             self._fail(work, kind(cause))
-        elif _is_in_doubt(work) and not _any_row_works(work, retry):
+        elif (
+            not work.run.tries_every_row and _is_in_doubt(work) and not _any_row_works(work, retry)
+        ):
             self._fail(work, kind(f"Every row that was tried has failed. {cause}"))
 
     def _prepare_alone(self, work: Work, row: Indices) -> Any:

@@ -1,21 +1,26 @@
 """Loads a predictor, and calls its methods with every answer checked."""
 
+import hashlib
 import inspect
 import os
 import pkgutil
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from batchwell import batches
 from batchwell.batches import Batch
 from batchwell.errors import BatchwellError, InputError, ModelLoadError, PredictorError, suggest
 from batchwell.predictor import Predictor
+from batchwell.roots import Roots
 from batchwell.runtime.protocol import Load
+from batchwell.runtime.references import References
 from batchwell.runtime.scheduler import Budget, Numbers
 from batchwell.settings import KINDS
 
@@ -36,6 +41,10 @@ class Model:
         self._predictor = predictor = _construct(load)
         predictor.load(load.device)
         self.precision = predictor.precision and str(predictor.precision)
+        self.revision = _revision(predictor, load.settings.options)
+        self._has_roots = bool(load.read_roots)
+        self._references = References(Roots.of("read_roots", load.read_roots, Path(load.folder)))
+        self._truncates = type(predictor).is_truncated is not Predictor.is_truncated
         self._has_costs = type(predictor).cost is not Predictor.cost
         self._has_prepare = type(predictor).prepare is not Predictor.prepare
         self._predict = _Hook(predictor.predict)
@@ -48,7 +57,7 @@ class Model:
 
     @property
     def is_quick_to_prepare(self) -> bool:
-        return not (self._has_prepare or self._has_costs)
+        return not (self._has_prepare or self._has_costs or self._has_roots)
 
     def warm(self) -> None:
         example = self._predictor.example
@@ -67,10 +76,15 @@ class Model:
 
     def prepare(self, batch: Batch, params: dict[str, Any]) -> tuple[Batch, Numbers]:
         """The prepared rows, and the cost of each."""
+        batch = self._references.read(batch)
         prepared = self._checked(self._prepare(batch, params), batches.count(batch), "prepare")
         if not self._has_costs:
             return prepared, np.ones(batches.count(batch), np.intp)
         return prepared, np.fromiter(map(self._predictor.cost, batches.rows(prepared)), np.intp)
+
+    def truncated(self, prepared: Batch) -> list[int]:
+        rows = batches.rows(prepared) if self._truncates else ()
+        return [index for index, row in enumerate(rows) if self._predictor.is_truncated(row)]
 
     def predict(self, batch: Batch, params: dict[str, Any]) -> Batch:
         rows = batches.count(batch)
@@ -129,6 +143,21 @@ def _construct(load: Load) -> Predictor:
     if not (isinstance(found, type) and issubclass(found, Predictor)):
         raise ModelLoadError(f"{settings.predictor} must be a subclass of batchwell.Predictor.")
     return found(**settings.options)
+
+
+def _revision(predictor: Predictor, options: dict[str, Any]) -> str:
+    """Its own word for its weights, or else a digest of its module; and one of any options."""
+    kind, code = type(predictor), b""
+    with suppress(OSError, TypeError):  # It was imported from a zip file, or made at run time.
+        code = Path(inspect.getfile(kind)).read_bytes()
+    revision = str(predictor.revision or f"code-{_digest(kind.__name__.encode() + code)}")
+    if options:
+        revision += f"+options-{_digest(msgspec.json.encode(options, order='sorted'))}"
+    return revision
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
 
 
 def describe(error: BaseException) -> str:

@@ -24,6 +24,7 @@ class Load(_Message, frozen=True):
     device: str
     folder: str
     """The config file's, which relative paths and imports start from."""
+    read_roots: list[str] = []
 
 
 class Run(_Message, frozen=True):
@@ -38,6 +39,7 @@ class Run(_Message, frozen=True):
     threads: int | None
     deadline: float | None
     is_partial: bool
+    tries_every_row: bool
     is_careful: bool
     """After a crash: prepare and run each row by itself, so that the next crash names one."""
     errors: list[RowError]
@@ -57,6 +59,7 @@ class Drain(_Message, frozen=True):
 
 class Ready(_Message, frozen=True):
     precision: str | None
+    revision: str
 
 
 class Began(_Message, frozen=True):
@@ -91,6 +94,7 @@ class Done(_Message, frozen=True):
 
     ticket: int
     errors: list[RowError]
+    truncated: list[int]
 
 
 class Returned(_Message, frozen=True):

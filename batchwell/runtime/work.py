@@ -28,6 +28,7 @@ class Work:
     rows_left: int = 0
     outputs: list[tuple[Indices, Batch]] = field(default_factory=list)
     errors: list[RowError] = field(default_factory=list)
+    truncated: set[int] = field(default_factory=set)
     has_started: bool = False
     is_over: bool = False
 

@@ -69,7 +69,7 @@ class Payloads:
             outputs = batches.join(list(filter(batches.count, parts)) or parts[:1])
             if value.errors is None:
                 return outputs
-            return PartialResult.of(outputs, value.rows, value.errors)
+            return PartialResult.of(outputs, value)
         if isinstance(value, list) and Parcel in set(map(type, value)):
             return [self.unwrap(item) for item in value]
         return value

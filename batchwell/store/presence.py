@@ -39,6 +39,9 @@ class ServedModel(msgspec.Struct, kw_only=True):
     failures: int
     micro_batches: int
     restarts: int
+    revision: str | None = None
+    sets_chunk_rows: bool = True
+    """False if the config leaves the size of a file job's chunks open."""
 
 
 class WorkerReport(msgspec.Struct, kw_only=True):
@@ -62,6 +65,8 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     models: dict[str, ServedModel]
     wait_s: float
     """How long a new request would wait behind the work that this worker holds."""
+    runs_files: bool = False
+    """Whether it takes detached file jobs."""
 
     def serves(self, model: str) -> bool:
         return self.state == "ready" and model in self.models and self.models[model].ready

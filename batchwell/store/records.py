@@ -9,6 +9,7 @@ batchwell:record:<id>    hash    expires after the retention time, counted from 
     end          JSON    null for success, or [class name, message]; the first one written stands
     spare        JSON    a copy of a job's gather message, for the list named by spare_list
     gatherer     text    the delivery tag of the one gather message that counts
+batchwell:jobs           set     the ids of jobs that have not ended; expires with the newest
 
 A worker's write names its lease, and is refused once that is lost.
 
@@ -27,14 +28,14 @@ from batchwell.errors import BatchwellError
 from batchwell.settings import Terms
 from batchwell.store import queues
 from batchwell.store.server import Server
-from batchwell.wire import Reference, RowError
+from batchwell.wire import Parcel, Reference, RowError
 
 VERSION = 1
 
 _LUA = (
     queues.LUA
     + """
-local record = key('batchwell:record:' .. ARGV[1])
+local record, jobs = key('batchwell:record:' .. ARGV[1]), key('batchwell:jobs')
 local function get(field) return redis.call('HGET', record, field) end
 local function spare() return get('label') .. ':spare' end
 local function hold_spare(seconds) hold(spare(), get('spare_list'), get('spare'), seconds) end
@@ -71,6 +72,8 @@ if is_job then
     redis.call('HSET', record, 'spare_list', list, 'spare', message)
     redis.call('HDEL', record, 'sent')
     hold_spare(seconds)
+    redis.call('SADD', jobs, ARGV[1])
+    redis.call('EXPIRE', jobs, ttl)
 else
     redis.call('HSET', record, 'sent', 1)
     if seconds > 0 then hold(label .. ':later', list, message, seconds) else put(list, message) end
@@ -108,6 +111,7 @@ if not get('label') or not holds(lease) then return false end
 even_if_full()
 if redis.call('HSETNX', record, 'end', outcome) == 1 then
     redis.call('EXPIRE', record, ttl)
+    redis.call('SREM', jobs, ARGV[1])
     give_back(get('label') .. ':later')
     redis.call('UNLINK', key(BACKLOG .. get('label')))
     queue_spare()
@@ -124,6 +128,7 @@ return get('gatherer') == ARGV[3]
 """
 
 _DELETE = """
+redis.call('SREM', jobs, ARGV[1])
 if not get('label') then return end
 release(spare())
 -- What follows the work in a user's chain has yet to hear that it will not come.
@@ -154,6 +159,17 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     """The label under which it was sent before a worker planned it."""
     chunks: int = 0
     """0 for a request."""
+    is_section: bool = False
+    """Part of a file job, whose own error budget decides when to give up."""
+
+    def outputs(
+        self, parts: list[bytes | Reference], errors: list[RowError], truncated: list[int]
+    ) -> Parcel:
+        return (
+            Parcel(self.rows, parts, errors, truncated)
+            if self.partial
+            else Parcel(self.rows, parts)
+        )
 
     def input_name(self, chunk: int) -> str:
         return f"{self.label}:{chunk}"
@@ -163,6 +179,7 @@ class Receipt(msgspec.Struct, frozen=True):
     rows: int
     outputs: Reference
     errors: list[RowError] = []
+    truncated: list[int] = []
 
 
 class Record(NamedTuple):
@@ -235,6 +252,14 @@ class Records:
         wire.require_version(fields["version"], VERSION, "job record")
         order = msgspec.convert(fields, Order)
         return Record(order, bool(sent), int(done or 0), bool(end), _error(end))
+
+    def unfinished_jobs(self) -> dict[str, Record]:
+        index = self._server.key("batchwell:jobs")
+        ids: Any = self._server.smembers(index)
+        found = {id: self.get(id) for id in sorted(id.decode() for id in ids)}
+        if expired := [id for id, record in found.items() if record is None]:
+            self._server.srem(index, *expired)
+        return {id: record for id, record in found.items() if record}
 
     def add_receipt(
         self, id: str, order: Order, chunk: int, receipt: Receipt, lease: str, terms: Terms

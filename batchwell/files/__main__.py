@@ -1,0 +1,32 @@
+"""The process in which a worker runs a detached job, which it describes on standard input."""
+
+import math
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from batchwell.broker.app import App
+from batchwell.errors import BatchwellError
+from batchwell.files import job, plan
+from batchwell.processes import die_with_parent
+from batchwell.roots import Roots
+
+
+def main() -> None:
+    die_with_parent(signal.SIGKILL)
+    id, asked, folder, read_roots, write_roots = msgspec.json.decode(sys.stdin.buffer.read())
+    access = job.Access(
+        Roots.of("read_roots", read_roots, Path(folder)),
+        Roots.of("write_roots", write_roots, Path(folder)),
+    )
+    with App("batchwell") as app:
+        app.link.be_patient(math.inf)  # Nobody is there to run the command again.
+        to_do = plan.loads(asked)
+        with suppress(BatchwellError):  # The job's report has it.
+            job.run(app, to_do, id=id, access=access)
+
+
+main()

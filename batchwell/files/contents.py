@@ -1,0 +1,34 @@
+"""A whole file as one row: its text if its name says that it has any, and otherwise its bytes."""
+
+import io
+from pathlib import PurePosixPath
+
+from batchwell.errors import InputError, LimitError
+from batchwell.files import text
+from batchwell.files.places import Place
+
+MAX_BYTES = 2**28
+TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".html", ".htm", ".xml", ".json", ".csv", ".py"}
+
+
+def encoding_of(name: str, asked: str | None) -> str | None:
+    return (asked or "auto") if PurePosixPath(name).suffix.lower() in TEXT_SUFFIXES else None
+
+
+def read(place: Place, encoding: str | None) -> str | bytes:
+    info = place.info()
+    if info is None or info["type"] != "file":
+        raise InputError(f"There is no file {place}.")
+    if (info["size"] or 0) > MAX_BYTES:
+        raise LimitError(f"{place} has {info['size']:,} bytes, and a row may have {MAX_BYTES:,}.")
+    data = place.read()
+    if encoding is None:
+        return data
+    try:
+        named = None if encoding == "auto" else encoding
+        blocks = text.decode(io.BytesIO(data), named, note=lambda _: None)
+        return "".join(blocks).replace("\r\n", "\n").encode().decode()
+    except UnicodeError:
+        raise InputError(f"{place} has bytes that are not text. Give its --encoding.") from None
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None

@@ -1,0 +1,43 @@
+"""Hands a file job to a worker, so that it goes on without the process that asked for it."""
+
+import time
+
+import msgspec
+
+from batchwell.broker import names
+from batchwell.broker.app import App
+from batchwell.errors import BatchwellError, ConfigError, InputError
+from batchwell.files.plan import STDIN, Plan, first_report
+from batchwell.store.reports import JobReport
+
+# Long enough for most mistakes in a command to come back to whoever made them.
+_WATCH_S = 20.0
+
+
+def start(app: App, plan: Plan) -> JobReport:
+    if STDIN in plan.input:
+        raise InputError("A detached job cannot read this command's standard input.")
+    link, report = app.link, first_report(plan)
+    report.state = "queued"
+    with link.reaching():
+        cluster = link.router.cluster()
+        if not any(worker.runs_files for worker in cluster.workers):
+            raise ConfigError(
+                "No worker takes detached jobs. Set read_roots and write_roots in their config."
+            )
+        cluster.resolve(plan.model, None)
+        link.reports.publish(report, "", cluster.terms.retention_s)
+        arguments = (report.id, msgspec.json.encode(plan).decode())
+        app.send_task(
+            names.FILE, arguments, task_id=report.id, queue=names.FILES, argsrepr=report.id
+        )
+        gives_up = time.monotonic() + _WATCH_S
+        while (
+            not (report.committed > report.resumed or report.has_ended)
+            and time.monotonic() < gives_up
+        ):
+            time.sleep(0.1)
+            report = link.reports.get(report.id) or report
+    if report.state == "failed":
+        raise BatchwellError(report.error)
+    return report

@@ -1,0 +1,245 @@
+"""One run of a file job, from whatever was committed before to the finished output."""
+
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from functools import partial
+from itertools import chain
+from typing import NamedTuple
+
+import pyarrow as pa
+from msgspec.structs import replace
+
+from batchwell.broker import job_list
+from batchwell.broker.app import App
+from batchwell.errors import (
+    ErrorBudgetError,
+    InputError,
+    RedisUnavailableError,
+    StorageError,
+    WireError,
+)
+from batchwell.files import outcome, places, served, tables
+from batchwell.files.budget import Budget
+from batchwell.files.checkpoint import Checkpoint
+from batchwell.files.destination import Destination
+from batchwell.files.feed import Feed
+from batchwell.files.manifest import Counts, Input, Manifest
+from batchwell.files.outcome import Outcome
+from batchwell.files.plan import Plan, first_report
+from batchwell.files.reporter import OnProgress, Reporter
+from batchwell.files.source import Source
+from batchwell.files.window import Window
+from batchwell.files.writers import Rows
+from batchwell.roots import Roots
+from batchwell.store.reports import JobReport
+from batchwell.version import __version__
+
+
+class Access(NamedTuple):
+    """What a job may touch when a worker runs it for someone else."""
+
+    read: Roots
+    write: Roots
+
+
+def run(
+    app: App,
+    plan: Plan,
+    *,
+    id: str | None = None,
+    on_progress: OnProgress | None = None,
+    workers: AbstractContextManager[object] | None = None,
+    access: Access | None = None,
+) -> JobReport:
+    """`workers` is entered once the input and the output have been checked."""
+    with Reporter(app.link, first_report(plan, id), on_progress) as reporter, ExitStack() as stack:
+        _Run(app, plan, reporter, access, stack).to_the_end(workers or nullcontext())
+    return reporter.report
+
+
+class _Run:
+    def __init__(
+        self, app: App, plan: Plan, reporter: Reporter, access: Access | None, stack: ExitStack
+    ) -> None:
+        self._app, self._plan, self._stack = app, plan, stack
+        self._reporter, self._report = reporter, reporter.report
+        self._roots = access.read if access else None
+        if access:
+            access.write.require(plan.output)  # Before a store is asked anything.
+        self._to = to = Destination(plan)
+        if access:
+            for place in (to.place, to.partial, to.manifest, to.errors):
+                access.write.require(place.location)
+        self._source = Source(plan, to.place, self._roots, reporter.note)
+        self._checkpoint = stack.enter_context(Checkpoint(to.partial))
+        self._budget = Budget.of(plan.max_errors)
+
+    def to_the_end(self, workers: AbstractContextManager[object]) -> None:
+        self._lock()
+        self._stack.callback(self._leave_nothing_unless_committed)
+        manifest = self._resumable()
+        if manifest is None or manifest.state == "running":
+            self._to.require_free()
+            manifest = self._run_model(manifest, workers)
+            self._write(manifest)
+        self._to.publish(replace(manifest, state="complete"))
+        self._checkpoint.remove()
+
+    def _lock(self) -> None:
+        while not self._checkpoint.try_lock():
+            # A frozen worker holds its lock on a detached job until it wakes, and finds it taken.
+            if (found := self._checkpoint.load()) is None or found.job != self._report.id:
+                raise InputError(f"Another job is writing {self._to.place}. See `batchwell jobs`.")
+            self._reporter.check()
+            time.sleep(1)
+
+    def _leave_nothing_unless_committed(self) -> None:
+        with suppress(StorageError):
+            if self._checkpoint.is_empty():
+                self._checkpoint.remove()
+
+    def _resumable(self) -> Manifest | None:
+        """The earlier run's manifest, if this run goes on from it."""
+        try:
+            found = self._checkpoint.load()
+        except WireError:
+            if not self._plan.restart:
+                raise
+            found = None
+        # A detached job that another worker has taken up is not to start again.
+        restarts = self._plan.restart and not (found and found.job == self._report.id)
+        goes_on = found and not restarts and (found.counts.rows or found.state == "written")
+        if found and goes_on:
+            self._require_same_work(found)
+            self._report.model, self._report.resumed = found.model.name, found.counts.rows
+            self._count(found.counts)
+        if found:
+            job_list.take_over(self._app, found.job, self._report.id)
+        if not goes_on:
+            self._checkpoint.clear()
+        return found if goes_on else None
+
+    def _require_same_work(self, found: Manifest) -> None:
+        then, now = found.options, self._plan.choices
+        for name in sorted(then.keys() | now.keys()):
+            if then.get(name) != now.get(name):
+                was, is_now = (options.get(name, "not set") for options in (then, now))
+                raise self._changed(f"{name} was {was}, and is now {is_now}")
+        if not self._source.matches(found.input.fingerprint):
+            raise self._changed("the input has changed")
+
+    def _changed(self, what: str) -> InputError:
+        return InputError(
+            f"Cannot resume {self._to.place}: {what}. Change it back, or give --restart to drop "
+            "the rows that are done."
+        )
+
+    def _run_model(
+        self, found: Manifest | None, workers: AbstractContextManager[object]
+    ) -> Manifest:
+        plan, report, checkpoint = self._plan, self._report, self._checkpoint
+        to_read = plan if self._to.keeps_input else replace(plan, keep=[])
+        feed = Feed(self._source, to_read, self._roots, self._reporter.note)
+        self._stack.callback(feed.close)
+        checkpoint.resume(report.resumed, outcome.schema_before_any(feed.schema))
+        self._to.require_fit(checkpoint.schema)
+        input = Input(list(map(places.shown, plan.input)), self._source.fingerprint())
+        with workers:
+            model = served.await_model(self._app.link, plan.model, self._reporter.check)
+            if found and not found.model.covers(model):
+                raise self._changed(f"the model was {found.model}, and is now {model}")
+            manifest = Manifest(
+                batchwell=__version__,
+                job=report.id,
+                input=input,
+                model=found.model if found else model,
+                options=plan.choices,
+                counts=found.counts if found else Counts(),
+            )
+            checkpoint.save(manifest)
+            feed.skip(report.resumed, self._reporter.check)
+            with closing(Window(self._app, report.id, plan, model.name, feed)) as window:
+                report.model = model.name
+                self._reporter.start_clock(partial(self._refresh, feed, window))
+                for each in window.outcomes(self._reporter.check):
+                    self._commit(each, manifest)
+                    report.window = window.most_rows
+        self._require_hope(manifest, manifest.counts, None)
+        return manifest
+
+    def _commit(self, done: Outcome, manifest: Manifest) -> None:
+        before = manifest.counts
+        counts = Counts(
+            before.rows + len(done.table),
+            before.failed + len(done.failures),
+            before.empty + done.empty,
+            before.truncated + done.truncated,
+        )
+        self._require_hope(manifest, counts, done)
+        self._require_same_model(manifest)
+        schema = tables.common_schema([self._checkpoint.schema, done.table.schema])
+        if schema != self._checkpoint.schema:
+            self._to.require_fit(schema)
+        self._checkpoint.add(tables.conform(done.table, schema), before.rows)
+        manifest.counts, manifest.input.fingerprint = counts, self._source.fingerprint()
+        self._checkpoint.save(manifest)
+        self._count(counts)
+
+    def _require_same_model(self, manifest: Manifest) -> None:
+        link, model = self._app.link, None
+        with suppress(RedisUnavailableError), link.reaching():
+            model = served.find(link.router.cluster(), manifest.model.name)
+        if model and not manifest.model.covers(model):
+            raise self._changed(f"the model was {manifest.model}, and is now {model}")
+
+    def _require_hope(self, manifest: Manifest, counts: Counts, last: Outcome | None) -> None:
+        """The section that spends the budget is not committed: its cause may be mended."""
+        tried = counts.rows - counts.empty
+        if not self._budget.is_spent(counts.failed, tried, is_end=last is None):
+            return
+        parts = chain(self._tables(manifest), [last.table] if last else [])
+        self._to.write_errors(parts)
+        example = (
+            f" Row {last.failures[-1].row}: {last.failures[-1].cause}"
+            if last and last.failures
+            else ""
+        )
+        raise ErrorBudgetError(
+            f"{counts.failed:,} of {tried:,} rows have failed, and --max-errors is {self._budget}. "
+            f"They are listed in {self._to.errors}.{example}"
+        )
+
+    def _write(self, manifest: Manifest) -> None:
+        self._report.state = "writing"
+        self._to.write(Rows(self._checkpoint.schema, partial(self._tables, manifest)))
+        self._to.require_free()
+        if manifest.counts.failed:
+            self._to.write_errors(self._tables(manifest))
+        else:
+            self._to.errors.remove()
+        self._checkpoint.save(replace(manifest, state="written"))
+
+    def _tables(self, manifest: Manifest) -> Iterator[pa.Table]:
+        for table in self._checkpoint.tables(manifest.counts.rows):
+            self._reporter.check()
+            yield table
+
+    def _count(self, counts: Counts) -> None:
+        report = self._report
+        report.committed, report.done = counts.rows, max(report.done, counts.rows)
+        report.failed, report.empty, report.truncated = (
+            counts.failed,
+            counts.empty,
+            counts.truncated,
+        )
+
+    def _refresh(self, feed: Feed, window: Window) -> None:
+        """On the reporter's thread."""
+        report = self._report
+        done = min(report.committed + window.rows_done(), feed.next_row)
+        report.done, report.total = max(report.done, done), feed.total
+        workers = self._app.link.router.cluster().workers
+        is_served = any(worker.serves(report.model or "") for worker in workers)
+        if report.state in ("running", "waiting"):
+            report.state = "running" if is_served else "waiting"

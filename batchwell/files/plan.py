@@ -1,0 +1,117 @@
+"""What a file job is asked to do. A detached job's message holds it."""
+
+import codecs
+import os
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+from uuid import uuid4
+
+import msgspec
+from msgspec import Meta
+
+from batchwell import wire
+from batchwell.errors import InputError, suggest
+from batchwell.files import places
+from batchwell.files.budget import Budget
+from batchwell.store.reports import JobReport
+
+VERSION = 1
+STDIN = "-"
+
+Format = Literal["csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx", "npy", "npz", "files"]
+
+_Count = Annotated[int, Meta(ge=0)]
+# A job may resume with other values of these. Its input and model have checks of their own.
+_MAY_CHANGE = {"version", "input", "output", "model", "max_errors", "window", "exact_csv"}
+_MAY_CHANGE |= {"overwrite", "restart", "by_reference"}
+
+
+class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    version: int
+    input: Annotated[list[str], Meta(min_length=1)]
+    output: str
+    model: str | None = None
+    params: dict[str, Any] = {}
+    column: list[str] = []
+    """Each is COLUMN or NAME=COLUMN."""
+    keep: list[str] | None = None
+    output_column: Annotated[str, Meta(min_length=1)] = "output"
+    limit: _Count | None = None
+    format: Format | None = None
+    encoding: str | None = None
+    delimiter: Annotated[str, Meta(min_length=1, max_length=1)] | None = None
+    header_line: _Count | None = None
+    quotes: bool | None = None
+    sheet: str | None = None
+    paths: bool = False
+    by_reference: bool = False
+    exact_csv: bool = False
+    max_errors: str | None = None
+    window: Annotated[int, Meta(gt=0)] | None = None
+    overwrite: bool = False
+    restart: bool = False
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The options that decide what the rows are, and that are not at their defaults."""
+        given = msgspec.to_builtins(self)
+        return {name: value for name, value in given.items() if name not in _MAY_CHANGE}
+
+
+def make(input: Any, output: Any, **options: Any) -> Plan:
+    """A plan from the arguments of `Client.run` or `batchwell run`."""
+    for name in options.keys() - set(Plan.__struct_fields__):
+        raise InputError(f"Unknown option {name!r}. {suggest(name, Plan.__struct_fields__[3:])}")
+    options = {name: value for name, value in options.items() if value is not None}
+    if isinstance(named := options.get("column"), Mapping):
+        options["column"] = [f"{name}={column}" for name, column in named.items()]
+    for name in options.keys() & {"column", "keep"}:
+        options[name] = _listed(options[name])
+    if "max_errors" in options:
+        options["max_errors"] = str(options["max_errors"])
+    if options.get("delimiter") in ("tab", "\\t"):
+        options["delimiter"] = "\t"
+    try:
+        options["input"] = list(map(_absolute, _listed(input)))
+        options |= {"output": _absolute(output), "version": VERSION}
+        return loads(msgspec.json.encode(options))
+    except (TypeError, UnicodeError) as error:
+        raise InputError(
+            f"A file job takes paths, and options that JSON can hold: {error}"
+        ) from None
+
+
+def loads(data: str | bytes) -> Plan:
+    fields = msgspec.json.decode(data)
+    wire.require_version(fields["version"], VERSION, "file job")
+    try:
+        plan = msgspec.convert(fields, Plan)
+        "".encode(codecs.lookup(plan.encoding or "utf-8").name)
+    except msgspec.ValidationError as error:
+        raise InputError(f"A bad option: {str(error).replace('`$.', '`')}") from None
+    except LookupError:
+        raise InputError(f"Unknown --encoding {plan.encoding!r}. Use Python's name.") from None
+    if plan.delimiter in ("\r", "\n", '"'):
+        raise InputError(f"{plan.delimiter!r} cannot be the --delimiter.")
+    Budget.of(plan.max_errors)
+    return plan
+
+
+def first_report(plan: Plan, id: str | None = None) -> JobReport:
+    first, *others = map(places.shown, plan.input)
+    return JobReport(
+        id=id or f"file-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{uuid4().hex[:6]}",
+        state="starting",
+        model=plan.model,
+        input=f"{first} and {len(others):,} more" if others else first,
+        output=places.shown(plan.output),
+    )
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _absolute(path: Any) -> str:
+    return path if path == STDIN else places.absolute(os.fspath(path))

@@ -1,0 +1,145 @@
+"""CSV and TSV. Every cell stays the text that it is."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from batchwell.errors import InputError
+from batchwell.files.plan import Plan
+from batchwell.files.readers import header
+from batchwell.files.readers.file import File
+from batchwell.files.readers.grid import Grid
+from batchwell.files.readers.header import Row
+from batchwell.files.text import MAX_ROW_CHARACTERS, split_lines
+
+_DELIMITERS = ",;\t|"
+# For a file of one column, in which a comma is a comma. No decoder here makes this character.
+_NO_DELIMITER = "\ud800"
+_EXCELS_HINT = re.compile(r'"?sep=(.)"?\1*[\r\n]', re.IGNORECASE)
+_NO_QUOTES = "If the file does not quote its cells, give --no-quotes."
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    has_quotes: bool = True
+    is_padded: bool = False
+    """A space follows each delimiter."""
+
+    def parse(self, lines: Iterable[str]) -> Any:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        return csv.reader(
+            lines,
+            delimiter=self.delimiter,
+            quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
+            skipinitialspace=self.is_padded,
+            strict=True,
+        )
+
+
+class Sample(NamedTuple):
+    dialect: Dialect
+    rows: list[Row]
+    errors: int
+
+    @property
+    def evenness(self) -> float:
+        """The share of its rows that have the same number of cells, if that is more than one."""
+        widths = Counter(len(row.cells) for row in self.rows if len(row.cells) > 1)
+        return max(widths.values(), default=0) / max(len(self.rows) + self.errors, 1)
+
+
+def read(file: File) -> Iterator[pa.Table]:
+    text, sample = file.text, _sniff(file)
+    found = header.find(sample.rows, file.plan, file.note)
+    grid = Grid(found.names, file.note, "Quote the cells that hold the delimiter.")
+    reader = sample.dialect.parse(text.lines())
+    rows, width, blocks_read, line = grid.rows, len(found.names), 1, 0
+    while True:
+        try:
+            for cells in reader:
+                if line < found.line:
+                    pass
+                elif len(cells) == width and cells[0].strip():
+                    rows.append(cells)
+                else:
+                    grid.add(cells, line + 1)
+                line = reader.line_num
+                if text.blocks_read != blocks_read:
+                    blocks_read = text.blocks_read
+                    yield grid.take()
+            break
+        except csv.Error as error:
+            if reader.line_num > line + 1 or "end of data" in str(error):
+                # Nothing tells where the rows after this one begin.
+                raise InputError(
+                    f"a quote on line {line + 1} is not closed ({error}). {_NO_QUOTES}"
+                ) from None
+            if (line := reader.line_num) > found.line:
+                grid.add_fault(f"Line {line} has a stray quote. {_NO_QUOTES}")
+    yield grid.take()
+
+
+def samples(file: File) -> list[Sample]:
+    return [_sample(file.text.head, delimiter, file.plan) for delimiter in _DELIMITERS]
+
+
+def _sniff(file: File) -> Sample:
+    """The start of the file, in the dialect that fits it."""
+    plan, head = file.plan, file.text.head
+    hint = _EXCELS_HINT.match(head)
+    if delimiter := plan.delimiter or (hint and hint[1]):
+        sample = _sample(head, delimiter, plan)
+        return sample._replace(rows=sample.rows[bool(hint) :])
+    tried, lone = samples(file), _sample(head, _NO_DELIMITER, plan)
+    named = [(sample, header.with_asked_names(sample.rows, plan)) for sample in tried]
+    if wide := [sample for sample, row in named if row and len(row.cells) > 1]:
+        return _evenest(wide, file)
+    if any(row for _, row in named):
+        return lone
+    likely = [s for s in tried if s.evenness >= 0.5 or (s.rows and s.rows[0].span > 1)]
+    if lone.rows and header.has_usual_name(lone.rows[0]):
+        # It may yet be a title such as "Review", above a header.
+        likely = [s for s in likely if any(map(header.has_usual_name, s.rows[1:4]))]
+    return _evenest(likely, file) if likely else lone
+
+
+def _evenest(samples: list[Sample], file: File) -> Sample:
+    best = max(sample.evenness for sample in samples)
+    found = {s.dialect.delimiter: s for s in samples if s.evenness == best}
+    if "\t" in found and "tsv" in (file.plan.format, file.suffix[1:]):
+        return found["\t"]
+    if len(found) > 1:
+        choices = " or ".join(map(repr, found))
+        raise InputError(f"its cells could be separated by {choices}. Give --delimiter.")
+    return found.popitem()[1]
+
+
+def _sample(head: str, delimiter: str, plan: Plan) -> Sample:
+    sample = _parsed(head, Dialect(delimiter, plan.quotes is not False))
+    later_cells = [cell for row in sample.rows for cell in row.cells[1:] if cell]
+    if later_cells and delimiter != "\t" and all(cell[0] == " " for cell in later_cells):
+        sample = _parsed(head, sample.dialect._replace(is_padded=True))
+    if delimiter == "\t" and plan.quotes is None and sample.errors:
+        # Many programs write TSV with no quoting, so that a text may begin with a quote.
+        bare = _parsed(head, Dialect(delimiter, has_quotes=False))
+        return bare if bare.evenness > sample.evenness else sample
+    return sample
+
+
+def _parsed(head: str, dialect: Dialect) -> Sample:
+    reader, errors = dialect.parse(split_lines(head)), 0
+    rows: list[Row] = []
+    with suppress(StopIteration):
+        while len(rows) + errors < header.SAMPLE_ROWS:
+            try:
+                row = Row(reader.line_num + 1, next(reader))
+                if row.span:
+                    rows.append(row)
+            except csv.Error as error:
+                errors += "end of data" not in str(error)  # The head may end inside a cell.
+    return Sample(dialect, rows, errors)

@@ -1,0 +1,98 @@
+"""Tells Redis and the caller how a file job is going, from a thread, and hears when to stop."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from uuid import uuid4
+
+from msgspec.structs import replace
+
+from batchwell.broker.link import Link
+from batchwell.errors import CancelledError, RedisUnavailableError
+from batchwell.store.reports import JobReport
+
+OnProgress = Callable[[JobReport], object]
+
+_EVERY_S = 0.5
+_RATE_OVER_S = 30.0
+_MAX_NOTES = 20
+
+
+class Reporter:
+    def __init__(self, link: Link, report: JobReport, on_progress: OnProgress | None) -> None:
+        self._link, self._on_progress = link, on_progress
+        self.report = report
+        self._refresh: Callable[[], None] = lambda: None
+        self._driver = uuid4().hex
+        self._samples: deque[tuple[float, int]] = deque(maxlen=int(_RATE_OVER_S / _EVERY_S))
+        self._started: float | None = None
+        self._stop: BaseException | None = None
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._keep_telling, name="reporter", daemon=True)
+
+    def __enter__(self) -> "Reporter":
+        self._publish(takes_over=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, *__: object) -> None:
+        self._is_over.set()
+        self._thread.join()
+        report = self.report
+        report.done = report.committed
+        if error is None:
+            report.state, report.total = "done", report.committed
+        elif isinstance(error, Exception):
+            report.state = "cancelled" if isinstance(error, CancelledError) else "failed"
+            report.error = str(error)
+        else:
+            report.state = "interrupted"
+        self._time()
+        report.rows_per_s = (report.done - report.resumed) / (report.seconds or float("inf"))
+        with suppress(RedisUnavailableError):
+            self._publish()
+        if self._on_progress:
+            self._on_progress(report)
+
+    def start_clock(self, refresh: Callable[[], None]) -> None:
+        """`refresh` brings the report up to date."""
+        self._samples.append((time.monotonic(), self.report.resumed))
+        self.report.state, self._started, self._refresh = "running", self._samples[0][0], refresh
+
+    def note(self, text: str) -> None:
+        if text not in self.report.notes and len(self.report.notes) < _MAX_NOTES:
+            self.report.notes = [*self.report.notes, text]
+
+    def check(self) -> None:
+        """Raises on the job's own thread whatever should stop it."""
+        if self._stop is not None:
+            raise self._stop
+
+    def _keep_telling(self) -> None:
+        try:
+            while not self._is_over.wait(_EVERY_S):
+                with suppress(RedisUnavailableError), self._link.reaching():
+                    self._refresh()
+                    self._time()
+                    self._publish()
+                if self._on_progress:
+                    self._on_progress(replace(self.report))
+        except BaseException as error:
+            self._stop = error
+
+    def _time(self) -> None:
+        if self._started is not None:
+            now, report = time.monotonic(), self.report
+            then, done = self._samples[0]
+            self._samples.append((now, report.done))
+            report.seconds = now - self._started
+            report.rows_per_s = max(report.done - done, 0) / (now - then)
+
+    def _publish(self, takes_over: bool = False) -> None:
+        with self._link.reaching():
+            ttl = self._link.router.cluster().terms.retention_s
+            is_wanted = self._link.reports.publish(self.report, self._driver, ttl, takes_over)
+        if not (is_wanted or self._is_over.is_set()):
+            raise CancelledError(f"{self.report.id} was cancelled, or another run took it over.")

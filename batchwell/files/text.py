@@ -1,0 +1,118 @@
+"""Turns bytes into text, a block at a time, in whichever encoding the file was saved."""
+
+import codecs
+import io
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
+from typing import BinaryIO
+
+from batchwell.errors import InputError, LimitError
+
+MAX_ROW_CHARACTERS = 2**26
+
+_BLOCK_BYTES = 2**18
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8": (codecs.BOM_UTF8,),
+}
+_NAME_IT = "Name it with --encoding, such as cp1251, shift_jis, gb18030 or utf-8."
+
+# Bytes that mean nothing become a lone surrogate, which no table accepts: only their row fails.
+_BAD = "\udcff"
+codecs.register_error("batchwell.mark", lambda error: (_BAD, error.end))
+
+
+class Text:
+    def __init__(self, stream: BinaryIO, encoding: str | None, note: Callable[[str], None]) -> None:
+        self._blocks = decode(stream, encoding, note)
+        self.head = next(self._blocks, "")
+        """The first block, for telling what the text is."""
+        self.blocks_read = 0
+
+    def blocks(self) -> Iterator[str]:
+        for block in chain([self.head], self._blocks):
+            self.blocks_read += 1
+            yield block
+
+    def lines(self) -> Iterator[str]:
+        """With their ends: LF, CRLF or CR."""
+        return chain.from_iterable(map(split_lines, self._whole_lines()))
+
+    def _whole_lines(self) -> Iterator[str]:
+        rest: list[str] = []
+        for block in self.blocks():
+            # A CR at the very end may be half of a CRLF.
+            if end := max(block.rfind("\n"), block.rfind("\r", 0, -1)) + 1:
+                yield "".join([*rest, block[:end]])
+                rest.clear()
+            rest.append(block[end:])
+            if sum(map(len, rest)) > MAX_ROW_CHARACTERS:
+                raise LimitError(f"a line has more than {MAX_ROW_CHARACTERS:,} characters.")
+        yield "".join(rest)
+
+
+def split_lines(text: str) -> Iterator[str]:
+    """Unlike `str.splitlines`, not at form feeds or Unicode's separators."""
+    return io.StringIO(text, newline="")
+
+
+def decode(stream: BinaryIO, encoding: str | None, note: Callable[[str], None]) -> Iterator[str]:
+    rest = iter(partial(stream.read, _BLOCK_BYTES), b"")
+    first = next(rest, b"")
+    blocks = chain([first], rest)
+    encoding = encoding or _declared(first)
+    texts = _decoded(blocks, encoding) if encoding else _utf8_or_western(blocks, note)
+    yield next(texts, "").lstrip("\ufeff")
+    yield from texts
+
+
+def _decoded(blocks: Iterator[bytes], encoding: str) -> Iterator[str]:
+    return codecs.iterdecode(blocks, encoding, "batchwell.mark")
+
+
+def _declared(start: bytes) -> str | None:
+    for encoding, marks in _MARKS.items():
+        if start.startswith(marks):
+            return encoding
+    even, odd = start[::2].count(0), start[1::2].count(0)
+    if (even + odd) * 50 <= len(start) or even + odd < 2:
+        return None
+    if min(even, odd) * 10 > max(even, odd):
+        raise InputError("it is not text. To send each file whole, give --format files.")
+    return "utf-16-be" if even > odd else "utf-16-le"
+
+
+def _utf8_or_western(blocks: Iterator[bytes], note: Callable[[str], None]) -> Iterator[str]:
+    """The two agree on ASCII, so the first block with more than that decides."""
+    for block in blocks:
+        if block.isascii():
+            yield block.decode()
+            continue
+        block += next(blocks, b"")
+        good, bad = _as_utf8(block)
+        if bad <= 3 * good:
+            yield from _decoded(chain([block], blocks), "utf-8")
+        else:
+            note("It is not UTF-8, and was read as Windows-1252. If not, give --encoding.")
+            yield from _decoded(map(_require_western, chain([block], blocks)), "cp1252")
+
+
+def _as_utf8(block: bytes) -> tuple[int, int]:
+    """The characters beyond ASCII that are valid UTF-8, and the runs of bytes that are not."""
+    text = block.decode(errors="batchwell.mark")
+    bad = text.count(_BAD)
+    return len(text) - len(text.encode("ascii", "ignore")) - bad, bad
+
+
+def _require_western(block: bytes) -> bytes:
+    good, bad = _as_utf8(block)
+    if good > max(2, bad):
+        raise InputError(f"it has parts in UTF-8 and parts in another encoding. {_NAME_IT}")
+    # Western words have an accent here and there. Other scripts have little else.
+    runs = list(map(len, re.findall(rb"[\x80-\xff]+", block)))
+    if 2 * sum(run for run in runs if run > 3) > max(sum(runs), 8):
+        raise InputError(f"its encoding is neither UTF-8, UTF-16 nor Windows-1252. {_NAME_IT}")
+    return block

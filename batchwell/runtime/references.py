@@ -1,0 +1,34 @@
+"""Replaces rows that name a file with the file's contents."""
+
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from batchwell.batches import Batch, Column
+from batchwell.roots import Roots
+from batchwell.wire import FileName
+
+# An object store answers slowly, and many at once.
+_THREADS = 16
+
+
+class References:
+    def __init__(self, roots: Roots) -> None:
+        self._roots = roots
+        self._readers = ThreadPoolExecutor(_THREADS)
+
+    def read(self, batch: Batch) -> Batch:
+        if isinstance(batch, dict):
+            return {name: self._read_column(column) for name, column in batch.items()}
+        return self._read_column(batch)
+
+    def _read_column(self, column: Column) -> Column:
+        if isinstance(column, list) and FileName in set(map(type, column)):
+            return list(self._readers.map(self._read_row, column))
+        return column
+
+    def _read_row(self, row: Any) -> Any:
+        if not isinstance(row, FileName):
+            return row
+        from batchwell.files import contents, places  # Most predictors never need fsspec.
+
+        return contents.read(places.Place.at(self._roots.require(row.location)), row.encoding)

@@ -1,0 +1,133 @@
+"""How far each file job has got, as the process that drives it reports.
+
+batchwell:file:<id>        hash    expires after the retention time, counted from its last change
+    report     JSON    the `JobReport`
+    seen       float   when it was written, by Redis's clock
+    driver     text    the one process whose reports count
+    cancel     1       someone has asked it to stop
+batchwell:sections:<id>    set     the ids of its jobs that may be in Redis; expires likewise
+batchwell:files            set     the ids of file jobs; expires with the newest
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from batchwell import wire
+from batchwell.store.server import Server
+
+VERSION = 1
+LIVE_S = 10.0
+
+State = Literal[
+    "queued",
+    "starting",
+    "running",
+    "waiting",
+    "writing",
+    "done",
+    "failed",
+    "cancelled",
+    "interrupted",
+]
+_LIVE_STATES = ("starting", "running", "waiting", "writing")
+
+_PUBLISH = """
+local id, report, driver, takes_over, ttl = ARGV[1], ARGV[2], ARGV[3], ARGV[4] == '1', ARGV[5]
+local job, index = key('batchwell:file:' .. id), key('batchwell:files')
+if not takes_over and (redis.call('HGET', job, 'driver') or driver) ~= driver then return 0 end
+even_if_full()
+redis.call('HSET', job, 'report', report, 'seen', tostring(now()), 'driver', driver)
+redis.call('SADD', index, id)
+redis.call('EXPIRE', job, ttl)
+redis.call('EXPIRE', index, ttl)
+return 1 - redis.call('HEXISTS', job, 'cancel')
+"""
+
+_ASK_TO_STOP = """
+local job = key('batchwell:file:' .. ARGV[1])
+even_if_full()
+if redis.call('EXISTS', job) == 1 then redis.call('HSET', job, 'cancel', 1) end
+"""
+
+
+class JobReport(msgspec.Struct, kw_only=True):
+    """A job at one moment."""
+
+    version: int = VERSION
+    id: str
+    state: State
+    model: str | None = None
+    input: str | None = None
+    """None for a batch that was sent from memory."""
+    output: str | None = None
+    done: int = 0
+    total: int | None = None
+    """An estimate until the input has been read to its end."""
+    committed: int = 0
+    resumed: int = 0
+    """The rows that earlier runs had committed."""
+    failed: int = 0
+    empty: int = 0
+    truncated: int = 0
+    window: int = 0
+    """The most rows that have been sent and not committed."""
+    rows_per_s: float = 0.0
+    seconds: float = 0.0
+    notes: list[str] = []
+    error: str | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state not in ("queued", *_LIVE_STATES)
+
+
+class Reports:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._publish = server.script(_PUBLISH)
+        self.ask_to_stop = server.script(_ASK_TO_STOP)
+
+    def publish(self, report: JobReport, driver: str, ttl: int, takes_over: bool = False) -> bool:
+        """False if this driver should stop."""
+        encoded = msgspec.json.encode(report)
+        return bool(self._publish(report.id, encoded, driver, int(takes_over), ttl))
+
+    def get(self, id: str) -> JobReport | None:
+        clock, (encoded, seen, cancel) = self._server.in_one_trip(
+            ("TIME",), ("HMGET", self._key("file", id), "report", "seen", "cancel")
+        )
+        if encoded is None:
+            return None
+        fields = msgspec.json.decode(encoded)
+        wire.require_version(fields["version"], VERSION, "file job's report")
+        report = msgspec.convert(fields, JobReport)
+        if report.state in _LIVE_STATES and clock[0] - float(seen) > LIVE_S:
+            report.state, report.done, report.rows_per_s = "interrupted", report.committed, 0.0
+        if cancel and report.state in ("queued", "interrupted"):
+            report.state = "cancelled"
+        return report
+
+    def all(self) -> list[JobReport]:
+        index = self._server.key("batchwell:files")
+        found = {id: self.get(id) for id in self._members(index)}
+        if expired := [id for id, report in found.items() if report is None]:
+            self._server.srem(index, *expired)
+        return list(filter(None, found.values()))
+
+    def sections(self, id: str) -> list[str]:
+        return self._members(self._key("sections", id))
+
+    def add_section(self, id: str, section: str, ttl: int) -> None:
+        key = self._key("sections", id)
+        self._server.in_one_trip(("SADD", key, section), ("EXPIRE", key, ttl))
+
+    def remove_section(self, id: str, section: str) -> None:
+        self._server.srem(self._key("sections", id), section)
+
+    def _members(self, key: str) -> list[str]:
+        found: Any = self._server.smembers(key)
+        return sorted(member.decode() for member in found)
+
+    def _key(self, kind: str, id: str) -> str:
+        return self._server.key(f"batchwell:{kind}:{id}")

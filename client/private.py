@@ -1,0 +1,57 @@
+"""Which cluster a command means when none is configured.
+
+A private cluster leaves its URL in a file that it keeps locked, for `batchwell jobs` to find.
+"""
+
+import fcntl
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from batchwell import environment
+from batchwell.broker.app import App
+from batchwell.errors import RedisUnavailableError
+from client import children
+from client.local import private_redis
+
+_PREFIX, _SUFFIX = "batchwell-", ".url"
+
+
+def is_needed() -> bool:
+    """Workers at the default address count as configured: `batchwell up` puts them there."""
+    if environment.configured_redis_url():
+        return False
+    with suppress(RedisUnavailableError), App("batchwell") as app, app.link.reaching():
+        return not app.link.router.cluster().workers
+    return True
+
+
+@contextmanager
+def redis() -> Iterator[tuple[str, children.Child]]:
+    port = children.free_port()
+    url = f"redis://{children.LOOPBACK}:{port}/0"
+    with (
+        private_redis(port) as server,
+        tempfile.NamedTemporaryFile("w", prefix=_PREFIX, suffix=_SUFFIX) as sign,
+    ):
+        fcntl.flock(sign, fcntl.LOCK_EX)
+        print(url, end="", file=sign, flush=True)
+        yield url, server
+
+
+def running() -> Iterator[str]:
+    """The URLs of this user's private clusters on this machine."""
+    for path in sorted(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*{_SUFFIX}")):
+        with suppress(OSError):
+            if path.lstat().st_uid != os.getuid():
+                continue
+            with path.open() as sign:
+                if not (url := sign.read()):
+                    continue
+                try:
+                    fcntl.flock(sign, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    path.unlink()  # Its command was killed.
+                except BlockingIOError:
+                    yield url

@@ -1,0 +1,69 @@
+"""Shows a file job as it goes: a bar on a terminal, and now and then a line in a log."""
+
+import datetime
+import time
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from batchwell import JobReport
+from client.terminal import printable
+
+_LOG_EVERY_S = 10.0
+_DOING = {"waiting": "waiting for a worker", "writing": "writing the output"}
+
+
+class Display:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._bar = Progress(
+            BarColumn(None),
+            TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            expand=True,
+        )
+        self._line = self._bar.add_task("")
+        self._logged = float("-inf")
+        self.last: JobReport | None = None
+
+    def show(self, report: JobReport) -> None:
+        last, self.last = self.last, report
+        for note in report.notes[len(last.notes) if last else 0 :]:
+            self._console.print(printable(note), soft_wrap=True)
+        if report.resumed and not (last and last.resumed):
+            self._console.print(f"Resuming after {report.resumed:,} rows.")
+        if report.state == "starting" or report.has_ended:
+            self.close()
+        elif self._console.is_interactive:
+            self._bar.update(
+                self._line, description=line(report), completed=report.done, total=report.total
+            )
+            self._bar.start()
+        elif time.monotonic() - self._logged >= _LOG_EVERY_S:
+            self._logged = time.monotonic()
+            self._console.print(line(report))
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+def line(report: JobReport) -> str:
+    parts = [f"{rows(report)} rows", f"{report.rows_per_s:,.0f} rows/s"]
+    if doing := _DOING.get(report.state) or (time_left(report) and f"{time_left(report)} left"):
+        parts.append(doing)
+    if report.failed:
+        parts.append(f"{report.failed:,} failed")
+    return ", ".join(parts)
+
+
+def rows(report: JobReport) -> str:
+    return f"{report.done:,}" + ("" if report.total is None else f" of {report.total:,}")
+
+
+def time_left(report: JobReport) -> str:
+    if report.state != "running" or report.total is None or not report.rows_per_s:
+        return ""
+    seconds = round(max(report.total - report.done, 0) / report.rows_per_s)
+    return str(datetime.timedelta(seconds=seconds))

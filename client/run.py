@@ -1,0 +1,192 @@
+"""`batchwell run`: a model over a file."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+from rich.console import Console
+
+from batchwell import JobReport, errors, settings
+from batchwell.broker.app import App
+from batchwell.errors import BatchwellError, ConfigError, InputError
+from client import private, terminal
+from client.children import Child, ChildEndedError
+from client.local import LocalCluster
+from client.progress import Display
+
+if TYPE_CHECKING:
+    from batchwell.files.plan import Plan
+
+SOME_ROWS_FAILED, TOO_MANY_FAILED, STOPPED, INTERRUPTED = 3, 4, 5, 130
+
+_MAY_PASS = (
+    errors.RedisUnavailableError,
+    errors.OverloadedError,
+    errors.LostError,
+    errors.StorageError,
+    errors.CancelledError,
+    ChildEndedError,
+)
+
+
+def _option(panel: str, help: str, *names: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *names, help=help, rich_help_panel=panel, show_default=False, metavar=metavar
+    )
+
+
+def run(
+    context: typer.Context,
+    input: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs; - for stdin.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", help=".parquet, .jsonl, .csv, .npy, or a folder/.")
+    ],
+    model: Annotated[
+        str | None, _option("Model", "Its name; on a private cluster also a hub id or folder.")
+    ] = None,
+    column: Annotated[
+        list[str] | None,
+        _option("Model", "What it gets. Repeat for named inputs.", metavar="[NAME=]COLUMN"),
+    ] = None,
+    param: Annotated[
+        list[str] | None, _option("Model", "A parameter, as JSON or text.", metavar="NAME=VALUE")
+    ] = None,
+    limit: Annotated[int | None, _option("Input", "Run only the first rows.")] = None,
+    format: Annotated[
+        str | None,
+        _option("Input", "csv, tsv, json, jsonl, lines, parquet, xlsx, npy, npz, files."),
+    ] = None,
+    encoding: Annotated[str | None, _option("Input", "Such as cp1251 or shift_jis.")] = None,
+    delimiter: Annotated[str | None, _option("Input", "One character, or tab.")] = None,
+    header_line: Annotated[int | None, _option("Input", "From 1; 0 if there is none.")] = None,
+    quotes: Annotated[bool | None, _option("Input", "Whether cells may be quoted.")] = None,
+    sheet: Annotated[str | None, _option("Input", "The sheet of an xlsx file.")] = None,
+    paths: Annotated[
+        bool, _option("Input", "The column holds paths: send the files.", "--paths")
+    ] = False,
+    by_reference: Annotated[
+        bool, _option("Input", "Send the paths, for the workers to read.", "--by-reference")
+    ] = False,
+    keep: Annotated[
+        list[str] | None, _option("Output", "Keep only these input columns; '' for none.")
+    ] = None,
+    output_column: Annotated[str | None, _option("Output", "Default: output.")] = None,
+    exact_csv: Annotated[
+        bool, _option("Output", "Leave texts that look like formulas as they are.", "--exact-csv")
+    ] = False,
+    overwrite: Annotated[
+        bool, _option("Output", "Replace an existing output.", "--overwrite")
+    ] = False,
+    restart: Annotated[bool, _option("Job", "Drop what an earlier run did.", "--restart")] = False,
+    max_errors: Annotated[str | None, _option("Job", "Rows, or a share. Default: 10%.")] = None,
+    window: Annotated[int | None, _option("Job", "The most rows to have uncommitted.")] = None,
+    detach: Annotated[
+        bool, _option("Job", "Have a worker run it, and return.", "--detach")
+    ] = False,
+    is_private: Annotated[
+        bool, _option("Job", "Start a private cluster, even if another is up.", "--private")
+    ] = False,
+    as_json: Annotated[bool, _option("Job", "Print the summary as JSON.", "--json")] = False,
+) -> None:
+    """Run a model over a data set. If it is stopped, the same command resumes.
+
+    Exits with 0 if all went well, 3 if some rows failed, 4 if too many did, 5 if it was stopped
+    by something that may pass, 130 at Ctrl-C, and otherwise 1.
+    """
+    from batchwell.files import detached, plan  # The other commands start without Arrow.
+
+    options = {
+        name: value for name, value in context.params.items() if name in plan.Plan.__struct_fields__
+    }
+    options |= {"column": column, "keep": keep and list(filter(None, keep))}
+    to_do = plan.make(**options, params=dict(map(_parameter, param or ())))
+    console = terminal.console(stderr=True)
+    terminal.stop_as_by_ctrl_c()
+    if detach and is_private:
+        raise ConfigError("A private cluster ends with the command, and so cannot --detach.")
+    if detach:
+        with App("batchwell") as app:
+            report = detached.start(app, to_do)
+        console.print(f"Detached. Follow it with `batchwell jobs {report.id}`.")
+        print(_as_json(report) if as_json else report.id)
+        return
+    with closing(Display(console)) as display:
+        status = _attached(to_do, is_private or private.is_needed(), display, console)
+    if display.last and (as_json or display.last.state == "done"):
+        print(_as_json(display.last) if as_json else terminal.printable(_summary(display.last)))
+    raise typer.Exit(status)
+
+
+def _attached(plan: "Plan", is_private: bool, display: Display, console: Console) -> int:
+    try:
+        return SOME_ROWS_FAILED if _drive(plan, is_private, display, console).failed else 0
+    except KeyboardInterrupt:
+        status, cause = INTERRUPTED, "Interrupted."
+    except BatchwellError as error:
+        status = STOPPED if isinstance(error, _MAY_PASS) else 1
+        status = TOO_MANY_FAILED if isinstance(error, errors.ErrorBudgetError) else status
+        cause = f"Error: {error}"
+    if display.last and display.last.committed and status in (STOPPED, INTERRUPTED):
+        cause += f"\n{display.last.committed:,} rows are kept. The same command goes on from there."
+    console.print(terminal.printable(cause), soft_wrap=True)
+    return status
+
+
+def _drive(plan: "Plan", is_private: bool, display: Display, console: Console) -> JobReport:
+    from batchwell.files import job
+
+    if not is_private:
+        with App("batchwell") as app:
+            return job.run(app, plan, on_progress=display.show)
+    config = settings.load(settings.config_path())
+    if (model := plan.model or config.default_model) is None:
+        raise InputError(f"Name a model with --model: {', '.join(config.models)}.")
+    plan = msgspec.structs.replace(plan, model=config.only(model).default_model)
+    with private.redis() as (url, server), App("batchwell", url) as app:
+        watched: list[Child] = [server]
+
+        @contextmanager
+        def workers() -> Iterator[None]:
+            console.print(f"Starting a private cluster for {plan.model}.")
+            with ExitStack() as stack:
+                try:
+                    watched.extend(stack.enter_context(LocalCluster(url, model=model)).children)
+                except ChildEndedError as error:
+                    raise errors.ModelLoadError(f"{error} Its message is above.") from None
+                stack.callback(watched.clear)
+                yield
+
+        def show(report: JobReport) -> None:
+            display.show(report)
+            for child in () if report.has_ended else list(watched):
+                child.require_running()
+
+        return job.run(app, plan, on_progress=show, workers=workers())
+
+
+def _parameter(text: str) -> tuple[str, Any]:
+    name, has_value, value = text.partition("=")
+    if not has_value:
+        raise InputError(f"--param takes NAME=VALUE, not {text!r}.")
+    try:
+        return name, json.loads(value)
+    except ValueError:
+        return name, value
+
+
+def _as_json(report: JobReport) -> str:
+    return json.dumps(msgspec.to_builtins(report), indent=2)
+
+
+def _summary(report: JobReport) -> str:
+    lines = [
+        f"Wrote {report.done:,} rows to {report.output} in {report.seconds:,.1f} s "
+        f"({report.rows_per_s:,.0f} rows/s): {report.failed:,} failed, {report.empty:,} empty, "
+        f"{report.truncated:,} truncated."
+    ]
+    if report.failed:
+        lines.append(f"The causes are in {(report.output or '').rstrip('/')}.errors.jsonl.")
+    return "\n".join(lines)

@@ -1,0 +1,30 @@
+"""What the commands share: a console that keeps names as text, and signals that stop them well."""
+
+import signal
+import sys
+
+from rich.console import Console
+from rich.table import Column, Table
+
+
+def console(stderr: bool = False) -> Console:
+    """Names come from users, and stay text. Through a pipe, no line is folded."""
+    width = None if (sys.stderr if stderr else sys.stdout).isatty() else 400
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def printable(text: str) -> str:
+    """A file's name or a cell could hold a terminal's control codes."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def table(*words: str, numbers: tuple[str, ...] = ()) -> Table:
+    columns = [Column(word, overflow="fold") for word in words]
+    columns += [Column(word, justify="right", no_wrap=True) for word in numbers]
+    return Table(*columns, box=None, pad_edge=False)
+
+
+def stop_as_by_ctrl_c() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, signal.default_int_handler)

@@ -1,0 +1,50 @@
+"""A detached file job. It runs in a child process, so that the worker stays light."""
+
+import subprocess
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+from celery.exceptions import Reject
+
+from batchwell.broker import names
+from batchwell.processes import how_it_ended
+from tasks.base import app
+
+if TYPE_CHECKING:
+    from worker_config.host import Host
+
+_MAX_STARTS = 3
+_LOOK_EVERY_S = 0.2
+
+
+@app.task(name=names.FILE, acks_late=True, ignore_result=True, shared=False)
+def file(id: str, plan: str) -> None:
+    """Its lease passes it on if this worker dies, and the next goes on from the checkpoint."""
+    assert app.host
+    reports = app.link.reports
+    for _ in range(_MAX_STARTS):
+        report = reports.get(id)
+        if report and report.state in ("done", "failed", "cancelled"):
+            return
+        status = _run(app.host, id, plan)
+    if (report := reports.get(id)) and report.state not in ("done", "failed", "cancelled"):
+        report.state = "failed"
+        report.error = f"Its process on {app.host.name} ended with {how_it_ended(status)}."
+        reports.publish(report, "", app.host.settings.retention_s, takes_over=True)
+
+
+def _run(host: "Host", id: str, plan: str) -> int:
+    roots = (str(host.folder), host.settings.read_roots, host.settings.write_roots)
+    command = [sys.executable, "-P", "-m", "batchwell.files"]
+    order: bytes | None = msgspec.json.encode([id, plan, *roots])
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True) as process:
+        while process.returncode is None:
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(order, _LOOK_EVERY_S)
+            order = None
+            if host.state == "stopping":
+                process.kill()
+                raise Reject("the worker is stopping", requeue=True)
+    return process.returncode
