@@ -119,8 +119,14 @@ def _take(column: Column, which: slice | Indices) -> Column:
     if isinstance(which, slice):
         return column[which]
     if isinstance(column, list):
+        if len(which) > 64 and which[0] >= 0 and (np.diff(which) == 1).all():
+            return column[which[0] : which[-1] + 1]
         return [column[index] for index in which.tolist()]
     return column[which]
+
+
+def split(batch: Batch, size: int) -> Iterator[Batch]:
+    return (take(batch, slice(start, start + size)) for start in range(0, count(batch), size))
 
 
 def join(batches: Sequence[Batch]) -> Batch:

@@ -9,7 +9,7 @@ the tree, aligned, so that reading an array copies nothing.
 import datetime
 import math
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from enum import IntEnum
 from itertools import chain
@@ -112,8 +112,14 @@ def dumps(value: Any) -> bytes:
         raise
     except (ValueError, RecursionError) as error:
         raise LimitError(f"A value is too large, too deep, or holds itself: {error}") from None
-    head = _PREFIX.pack(MAGIC, VERSION, len(tree))
-    return b"".join([head, tree, _padding(len(head) + len(tree)), *writer.buffers])
+    return frame([tree], writer.buffers)
+
+
+def frame(tree: Sequence[Buffer], arrays: Sequence[Buffer] = ()) -> bytes:
+    """The format around MessagePack that has been encoded already."""
+    length = sum(map(len, tree))
+    head = _PREFIX.pack(MAGIC, VERSION, length)
+    return b"".join([head, *tree, _padding(len(head) + length), *arrays])
 
 
 def dumps_from_caller(value: Any) -> bytes:

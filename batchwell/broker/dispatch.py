@@ -2,14 +2,13 @@
 
 import datetime
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 from uuid import uuid4
 
 from msgspec.structs import replace
 
 from batchwell import batches, wire
-from batchwell.batches import Batch
 from batchwell.broker import admission, names
 from batchwell.broker.app import App
 from batchwell.broker.routing import Cluster
@@ -61,7 +60,8 @@ def send(
         _require_same_backend(cluster, link.separate_results)
         model = cluster.resolve(model, order.queue)
         if order.rows > (chunk_rows := cluster.chunk_rows[model]):
-            sending.job(batch, replace(order, model=model), chunk_rows)
+            chunks = map(wire.dumps_from_caller, batches.split(batch, chunk_rows))
+            sending.job(chunks, replace(order, model=model), chunk_rows)
         else:
             sent_to = order.queue or cluster.choose(model, order.rows)
             sending.request(batch, replace(order, model=model, sent_to=sent_to))
@@ -69,14 +69,21 @@ def send(
 
 
 def send_section(
-    app: App, id: str, batch: Batch, model: str, params: Mapping[str, Any], chunk_rows: int
+    app: App,
+    id: str,
+    chunks: Iterable[bytes],
+    *,
+    rows: int,
+    chunk_rows: int,
+    model: str,
+    params: Mapping[str, Any],
 ) -> None:
     """Send a file job's rows: as a job however few they are, and whether or not a worker is up."""
     with app.link.reaching():
-        cluster, rows = app.link.router.cluster(), batches.count(batch)
+        cluster = app.link.router.cluster()
         _require_same_backend(cluster, app.link.separate_results)
         order = Order(label=uuid4().hex, rows=rows, model=model, partial=True, is_section=True)
-        Sending(app, cluster, id, _checked(params), 0, {}).job(batch, order, chunk_rows)
+        Sending(app, cluster, id, _checked(params), 0, {}).job(chunks, order, chunk_rows)
 
 
 def _checked(params: Mapping[str, Any] | None) -> dict[str, Any]:

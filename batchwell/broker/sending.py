@@ -1,14 +1,14 @@
 """Puts a batch in Redis, all or nothing: no worker sees any of it until all of it is there."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 from celery import chord
 from msgspec.structs import replace
 
-from batchwell import batches, wire
+from batchwell import wire
 from batchwell.batches import Batch
 from batchwell.broker import admission, names
 from batchwell.broker.app import SERIALIZER, App
@@ -48,7 +48,8 @@ class Sending:
         options = self._options | self._labelled(order, order.sent_to, order.rows)
         if order.model and not order.queue:
             options["headers"][queues.FALLBACK_HEADER] = names.request_queue(order.model)
-        data, name = self._encode(batch, order), order.input_name(0)
+        data, name = wire.dumps_from_caller(batch), order.input_name(0)
+        self._count(len(data), order)
         parcel = Parcel(order.rows, [self._link.payloads.wrap(data, self._ttl, name)])
         kwargs = {"model": order.model, "params": self._params}
         signature = self._app.signature(names.INFER, (parcel,), kwargs, options=options)
@@ -59,7 +60,8 @@ class Sending:
             if not is_open:
                 self._link.payloads.free(names_in(parcel))
 
-    def job(self, batch: Batch, order: Order, chunk_rows: int) -> None:
+    def job(self, chunks: Iterable[bytes], order: Order, chunk_rows: int) -> None:
+        """`chunks` are encoded batches, of `chunk_rows` each but for the last."""
         sent_to = names.bulk_queue(order.model or "", order.queue)
         order = replace(order, sent_to=sent_to, chunks=-(-order.rows // chunk_rows))
         own = self._labelled(order, names.INBOX, order.rows)
@@ -72,7 +74,7 @@ class Sending:
             gather = gather.replace(kwargs={"calls_spare": True}, options=own)
         try:
             with self._link.reaching():
-                self._stage(order, self._upload(batch, order, chunk_rows), gather)
+                self._stage(order, self._upload(chunks, order, chunk_rows), gather)
                 self._commit(order)
         except BaseException as error:
             with suppress(RedisUnavailableError), self._link.reaching():
@@ -99,13 +101,16 @@ class Sending:
             raise admission.crowded(order.sent_to, self._terms, seconds)
         return answer == "ours"
 
-    def _upload(self, batch: Batch, order: Order, size: int) -> list[Any]:
+    def _upload(self, encoded: Iterable[bytes], order: Order, size: int) -> list[Any]:
         """Store the rows, and return the chunks' signatures."""
         chunks = []
-        for index, start in enumerate(range(0, order.rows, size)):
-            rows = batches.take(batch, slice(start, start + size))
-            data, name = self._encode(rows, order), order.input_name(index)
-            parcel = Parcel(batches.count(rows), [self._link.payloads.put(data, self._ttl, name)])
+        for index, data in enumerate(encoded):
+            self._count(len(data), order)
+            start, rows = (
+                index * size,
+                self._link.payloads.put(data, self._ttl, order.input_name(index)),
+            )
+            parcel = Parcel(min(size, order.rows - start), [rows])
             options = self._labelled(order, order.sent_to, parcel.rows) | {"ignore_result": True}
             arguments = (index, start, parcel, self._params)
             chunks.append(self._app.signature(names.CHUNK, arguments, options=options))
@@ -151,11 +156,6 @@ class Sending:
         else:
             self._link.records.delete(self._id)  # So that it can be sent again under this id.
         self._app.backend.free(self._id, order)
-
-    def _encode(self, batch: Batch, order: Order) -> bytes:
-        data = wire.dumps_from_caller(batch)
-        self._count(len(data), order)
-        return data
 
     def _count(self, size: int, order: Order) -> None:
         self._size += size

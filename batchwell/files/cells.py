@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchwell.batches import Batch
 
@@ -112,13 +113,17 @@ def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def is_blank(texts: pa.Array) -> pa.Array:
+    return pc.or_(pc.equal(pc.binary_length(texts), 0), pc.utf8_is_space(texts))
+
+
 def plain(array: pa.Array | pa.ChunkedArray) -> pa.Array:
     """In one piece, and in a form that Arrow's functions take."""
     if isinstance(array, pa.ChunkedArray):
-        array = array.combine_chunks()
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     if pa.types.is_dictionary(array.type):
         return array.dictionary_decode()
-    if array.type == pa.string_view():
+    if is_text(array.type):
         return array.cast(pa.string())
     return array.cast(pa.binary()) if array.type == pa.binary_view() else array
 

@@ -2,6 +2,7 @@
 
 manifest.json           rows are committed once its count includes them
 <first>-<end>.arrow     those rows, as an Arrow stream; the last part's schema fits them all
+output                  the output, until it is whole
 lock                    held by the running job, on a local disk
 """
 
@@ -14,7 +15,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from batchwell.errors import InputError, WireError
-from batchwell.files import manifest, tables
+from batchwell.files import manifest
 from batchwell.files.manifest import Manifest
 from batchwell.files.places import Place
 
@@ -29,6 +30,8 @@ class Checkpoint(ExitStack):
     def __init__(self, folder: Place) -> None:
         super().__init__()
         self.folder = folder
+        self.draft = folder / DRAFT
+        self.parts: list[str] = []
         self.schema = pa.schema([])
 
     def try_lock(self) -> bool:
@@ -60,19 +63,29 @@ class Checkpoint(ExitStack):
 
     def resume(self, rows: int, schema: pa.Schema) -> None:
         """Drop what was written beyond the committed rows. `schema` stands if there are none."""
-        chain = self._chain(rows)
-        self._keep_only(chain)
-        self.schema = self._read(chain[-1]).schema if chain else schema
+        self.parts = self._chain(rows)
+        self._keep_only(self.parts)
+        self.schema = self.read(-1).schema if self.parts else schema
 
     def add(self, table: pa.Table, first_row: int) -> None:
         """The table's schema must fit the rows before it too."""
         self.schema, sink = table.schema, pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as stream:
             stream.write(table)
-        (self.folder / f"{first_row:012}-{first_row + len(table):012}.arrow").put(sink.getvalue())
+        self.parts.append(f"{first_row:012}-{first_row + len(table):012}.arrow")
+        (self.folder / self.parts[-1]).put(sink.getvalue())
 
-    def tables(self, rows: int) -> Iterator[pa.Table]:
-        return (tables.conform(self._read(name), self.schema) for name in self._chain(rows))
+    def read(self, index: int) -> pa.Table:
+        name = self.parts[index]
+        data = (self.folder / name).read()
+        first, end = map(int, name.removesuffix(".arrow").split("-"))
+        with suppress(pa.ArrowException, OSError):
+            if len(table := pa.ipc.open_stream(data).read_all()) == end - first:
+                return table
+        raise self._damaged(f"{name} cannot be read")
+
+    def tables(self) -> Iterator[pa.Table]:
+        return map(self.read, range(len(self.parts)))
 
     def clear(self) -> None:
         """The manifest goes first, so that it never counts rows that are gone."""
@@ -99,14 +112,6 @@ class Checkpoint(ExitStack):
             chain.append(by_end[rows][0])
             rows = int(by_end[rows][1])
         return chain[::-1]
-
-    def _read(self, name: str) -> pa.Table:
-        data = (self.folder / name).read()
-        first, end = map(int, name.removesuffix(".arrow").split("-"))
-        with suppress(pa.ArrowException, OSError):
-            if len(table := pa.ipc.open_stream(data).read_all()) == end - first:
-                return table
-        raise self._damaged(f"{name} cannot be read")
 
     def _damaged(self, what: str) -> WireError:
         return WireError(f"{self.folder} is damaged: {what}. To start again, give --restart.")

@@ -1,15 +1,15 @@
-"""Cuts a job's input into sections, and makes of each the batch that the model gets."""
+"""Cuts a job's input into sections, and picks out of each what the model gets."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from batchwell.batches import Batch, Column, Indices
+from batchwell.batches import Indices
 from batchwell.errors import BatchwellError, InputError
 from batchwell.files import cells, columns, tables
+from batchwell.files.chunks import Inputs
 from batchwell.files.file_rows import AT_ONCE, FileRows
 from batchwell.files.plan import Plan
 from batchwell.files.source import Source
@@ -23,9 +23,9 @@ class Section(NamedTuple):
     kept: pa.Table
     labels: pa.Array
     """The first input, by which the error file shows a row."""
-    batch: Batch
+    inputs: Inputs
     sent: Indices
-    """The place of each of the batch's rows. The others are empty, or have a fault."""
+    """The place of each of their rows. The others are empty, or have a fault."""
     faults: dict[int, str]
     nbytes: int
 
@@ -137,15 +137,14 @@ class Feed:
             is_sent &= [not all(map(_is_blank, row)) for row in zip(*files.values(), strict=True)]
         is_sent[list(faults)] = False
         sent = np.flatnonzero(is_sent)
-        batch = {
+        inputs = {
             name: [files[column][at] for at in sent]
             if self._has_paths
-            else _as_batch(given[column] if is_sent.all() else given[column].take(sent))
+            else (given[column] if is_sent.all() else given[column].take(sent))
             for name, column in self.inputs.items()
         }
-        lone: Any = batch.get(None, batch)
         labels = next(iter(given.values()))
-        return Section(self.next_row, self._keep(table), labels, lone, sent, faults, nbytes)
+        return Section(self.next_row, self._keep(table), labels, inputs, sent, faults, nbytes)
 
 
 def _faults(table: pa.Table) -> dict[int, str]:
@@ -155,8 +154,7 @@ def _faults(table: pa.Table) -> dict[int, str]:
 
 def _is_empty(column: pa.Array) -> np.ndarray:
     if cells.is_text(column.type):
-        is_empty = pc.or_(pc.equal(pc.binary_length(column), 0), pc.utf8_is_space(column))
-        return is_empty.fill_null(True).to_numpy(zero_copy_only=False)
+        return cells.is_blank(column).fill_null(True).to_numpy(zero_copy_only=False)
     if column.type == cells.JSON or cells.is_bytes(column.type):
         return np.array(list(map(_is_blank, cells.values(column))))
     return column.is_null().to_numpy(zero_copy_only=False)
@@ -164,8 +162,3 @@ def _is_empty(column: pa.Array) -> np.ndarray:
 
 def _is_blank(value: Any) -> bool:
     return value is None or value == b"" or (isinstance(value, str) and not value.strip())
-
-
-def _as_batch(column: pa.Array) -> Column:
-    array = cells.as_numpy(column)
-    return cells.values(column) if array is None else array

@@ -1,13 +1,11 @@
 """One run of a file job, from whatever was committed before to the finished output."""
 
 import time
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
 from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
-import pyarrow as pa
 from msgspec.structs import replace
 
 from batchwell.broker import job_list
@@ -23,6 +21,7 @@ from batchwell.files import outcome, places, served, tables
 from batchwell.files.budget import Budget
 from batchwell.files.checkpoint import Checkpoint
 from batchwell.files.destination import Destination
+from batchwell.files.draft import Draft
 from batchwell.files.feed import Feed
 from batchwell.files.manifest import Counts, Input, Manifest
 from batchwell.files.outcome import Outcome
@@ -30,7 +29,6 @@ from batchwell.files.plan import Plan, first_report
 from batchwell.files.reporter import OnProgress, Reporter
 from batchwell.files.source import Source
 from batchwell.files.window import Window
-from batchwell.files.writers import Rows
 from batchwell.roots import Roots
 from batchwell.store.reports import JobReport
 from batchwell.version import __version__
@@ -73,16 +71,18 @@ class _Run:
                 access.write.require(place.location)
         self._source = Source(plan, to.place, self._roots, reporter.note)
         self._checkpoint = stack.enter_context(Checkpoint(to.partial))
+        self._draft = Draft(to, self._checkpoint)
         self._budget = Budget.of(plan.max_errors)
 
     def to_the_end(self, workers: AbstractContextManager[object]) -> None:
         self._lock()
         self._stack.callback(self._leave_nothing_unless_committed)
+        self._stack.callback(self._draft.close)
         manifest = self._resumable()
         if manifest is None or manifest.state == "running":
             self._to.require_free()
             manifest = self._run_model(manifest, workers)
-            self._write(manifest)
+            self._finish(manifest)
         self._to.publish(replace(manifest, state="complete"))
         self._checkpoint.remove()
 
@@ -165,7 +165,7 @@ class _Run:
                 for each in window.outcomes(self._reporter.check):
                     self._commit(each, manifest)
                     report.window = window.most_rows
-        self._require_hope(manifest, manifest.counts, None)
+        self._require_hope(manifest.counts, None)
         return manifest
 
     def _commit(self, done: Outcome, manifest: Manifest) -> None:
@@ -176,7 +176,7 @@ class _Run:
             before.empty + done.empty,
             before.truncated + done.truncated,
         )
-        self._require_hope(manifest, counts, done)
+        self._require_hope(counts, done)
         self._require_same_model(manifest)
         schema = tables.common_schema([self._checkpoint.schema, done.table.schema])
         if schema != self._checkpoint.schema:
@@ -185,6 +185,7 @@ class _Run:
         manifest.counts, manifest.input.fingerprint = counts, self._source.fingerprint()
         self._checkpoint.save(manifest)
         self._count(counts)
+        self._draft.catch_up()
 
     def _require_same_model(self, manifest: Manifest) -> None:
         link, model = self._app.link, None
@@ -193,12 +194,12 @@ class _Run:
         if model and not manifest.model.covers(model):
             raise self._changed(f"the model was {manifest.model}, and is now {model}")
 
-    def _require_hope(self, manifest: Manifest, counts: Counts, last: Outcome | None) -> None:
+    def _require_hope(self, counts: Counts, last: Outcome | None) -> None:
         """The section that spends the budget is not committed: its cause may be mended."""
         tried = counts.rows - counts.empty
         if not self._budget.is_spent(counts.failed, tried, is_end=last is None):
             return
-        parts = chain(self._tables(manifest), [last.table] if last else [])
+        parts = chain(self._checkpoint.tables(), [last.table] if last else [])
         self._to.write_errors(parts)
         example = (
             f" Row {last.failures[-1].row}: {last.failures[-1].cause}"
@@ -210,20 +211,15 @@ class _Run:
             f"They are listed in {self._to.errors}.{example}"
         )
 
-    def _write(self, manifest: Manifest) -> None:
+    def _finish(self, manifest: Manifest) -> None:
         self._report.state = "writing"
-        self._to.write(Rows(self._checkpoint.schema, partial(self._tables, manifest)))
+        self._draft.finish(self._reporter.check)
         self._to.require_free()
         if manifest.counts.failed:
-            self._to.write_errors(self._tables(manifest))
+            self._to.write_errors(self._checkpoint.tables())
         else:
             self._to.errors.remove()
         self._checkpoint.save(replace(manifest, state="written"))
-
-    def _tables(self, manifest: Manifest) -> Iterator[pa.Table]:
-        for table in self._checkpoint.tables(manifest.counts.rows):
-            self._reporter.check()
-            yield table
 
     def _count(self, counts: Counts) -> None:
         report = self._report

@@ -9,10 +9,9 @@ SECTIONS = 3
 """In the window. Jobs take turns, so each is one step longer than what is left of the last."""
 
 _FIRST_ROWS, _GROWTH = 16, 4
-_CHUNK_S, _LONGEST_CHUNK_S, _MAX_CHUNK_ROWS = 0.25, 10.0, 2**13
-_STEP_S, _MAX_STEP_ROWS = 1.0, 2**14
+_CHUNK_S, _LONGEST_CHUNK_S, _MAX_ROWS = 0.25, 10.0, 2**15
+_STEP_S = 1.0
 _STEP_BYTES_EACH, _MAX_STEP_BYTES = 2**24, 2**26
-_CHUNKS_EACH = 2
 
 
 class Size(NamedTuple):
@@ -39,13 +38,14 @@ class Pacing:
         chunk = cluster.chunk_rows.get(self._model, DEFAULT_CHUNK_ROWS)
         if not any(model.sets_chunk_rows for model in served):
             least = min(chunk, max(_FIRST_ROWS, _LONGEST_CHUNK_S / pace))
-            chunk = int(min(max(least, _CHUNK_S / pace), _MAX_CHUNK_ROWS))
-        chunks = _CHUNKS_EACH * replicas
+            chunk = int(min(max(least, _CHUNK_S / pace), _MAX_ROWS))
         step_bytes = min(_STEP_BYTES_EACH * replicas, _MAX_STEP_BYTES, redis_bytes / SECTIONS**3)
-        step = max(chunk * chunks, min(replicas * _STEP_S / pace, _MAX_STEP_ROWS))
+        step = max(chunk * replicas, min(replicas * _STEP_S / pace, _MAX_ROWS))
         step = min(step, step_bytes / self._row_bytes, self._trusted_rows * replicas)
         step = max(int(min(step, (self._window or step * SECTIONS**2) / SECTIONS**2)), 1)
         self._trusted_rows = min(self._trusted_rows * _GROWTH, 2**32)
-        chunk = max(min(chunk, step // chunks), 1)
-        rows = min(rows_left + step, SECTIONS * step)
+        chunk = max(min(chunk, step // replicas), 1)
+        rows = min(
+            rows_left + step, SECTIONS * step, max(2 * _MAX_ROWS, SECTIONS * chunk * (replicas - 1))
+        )
         return Size(max(rows // chunk, 1) * chunk, int(SECTIONS * step_bytes), chunk)

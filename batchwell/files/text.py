@@ -12,7 +12,7 @@ from batchwell.errors import InputError, LimitError
 
 MAX_ROW_CHARACTERS = 2**26
 
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**20
 _MARKS = {
     "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
     "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
@@ -39,9 +39,10 @@ class Text:
 
     def lines(self) -> Iterator[str]:
         """With their ends: LF, CRLF or CR."""
-        return chain.from_iterable(map(split_lines, self._whole_lines()))
+        return chain.from_iterable(map(split_lines, self.whole_lines()))
 
-    def _whole_lines(self) -> Iterator[str]:
+    def whole_lines(self) -> Iterator[str]:
+        """Blocks that end where a line does."""
         rest: list[str] = []
         for block in self.blocks():
             # A CR at the very end may be half of a CRLF.

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from uuid import uuid4
 
-from batchwell import batches
 from batchwell.broker import dispatch, job_list
 from batchwell.broker.app import App
 from batchwell.client import Job
@@ -16,7 +15,7 @@ from batchwell.errors import (
     RedisUnavailableError,
     ResultTimeoutError,
 )
-from batchwell.files import outcome
+from batchwell.files import chunks, outcome
 from batchwell.files.feed import Feed, Section
 from batchwell.files.outcome import Outcome
 from batchwell.files.pacing import SECTIONS, Pacing
@@ -120,14 +119,21 @@ class Window:
         return True
 
     def _send(self, flight: _Flight) -> None:
-        batch = flight.section.batch
-        if flight.job or not batches.count(batch):
+        section, size = flight.section, flight.chunk_rows
+        if flight.job or not (rows := len(section.sent)):
             return
-        id = f"{self._id}.{flight.section.first_row}.{uuid4().hex[:8]}"
+        id = f"{self._id}.{section.first_row}.{uuid4().hex[:8]}"
         self._unwanted.append(id)  # Until it is known to have arrived.
         self._link.reports.add_section(self._id, id, self._link.router.cluster().terms.retention_s)
-        params = self._plan.params
-        dispatch.send_section(self._app, id, batch, self._model, params, flight.chunk_rows)
+        dispatch.send_section(
+            self._app,
+            id,
+            chunks.encode(section.inputs, rows, size),
+            rows=rows,
+            chunk_rows=size,
+            model=self._model,
+            params=self._plan.params,
+        )
         flight.job = Job(self._app, self._unwanted.pop())
 
     def _rows_done(self, flight: _Flight) -> int:

@@ -25,7 +25,10 @@ def parquet(rows: Rows, file: BinaryIO) -> None:
     schema = pa.schema([field.with_type(cells.stored(field.type)) for field in rows.schema])
     # A dictionary of a vector's floats, or their least and greatest, would only cost time.
     flat = [field.name for field in schema if not field.type.num_fields]
-    with pq.ParquetWriter(file, schema, use_dictionary=flat, write_statistics=flat) as writer:
+    texts = [
+        field.name for field in schema if field.name in flat and not cells.is_number(field.type)
+    ]
+    with pq.ParquetWriter(file, schema, use_dictionary=texts, write_statistics=flat) as writer:
         for group in _groups(tables.conform(table, schema) for table in rows.tables()):
             writer.write_table(group)
 

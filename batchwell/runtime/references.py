@@ -22,7 +22,7 @@ class References:
         return self._read_column(batch)
 
     def _read_column(self, column: Column) -> Column:
-        if isinstance(column, list) and FileName in set(map(type, column)):
+        if isinstance(next((row for row in column if row is not None), None), FileName):
             return list(self._readers.map(self._read_row, column))
         return column
 

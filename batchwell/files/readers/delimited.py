@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from batchwell.errors import InputError
 from batchwell.files.plan import Plan
-from batchwell.files.readers import header
+from batchwell.files.readers import header, regular_csv
 from batchwell.files.readers.file import File
 from batchwell.files.readers.grid import Grid
 from batchwell.files.readers.header import Row
@@ -54,34 +54,67 @@ class Sample(NamedTuple):
 
 
 def read(file: File) -> Iterator[pa.Table]:
-    text, sample = file.text, _sniff(file)
-    found = header.find(sample.rows, file.plan, file.note)
+    sample = _sniff(file)
+    dialect, found = sample.dialect, header.find(sample.rows, file.plan, file.note)
     grid = Grid(found.names, file.note, "Quote the cells that hold the delimiter.")
-    reader = sample.dialect.parse(text.lines())
-    rows, width, blocks_read, line = grid.rows, len(found.names), 1, 0
-    while True:
-        try:
-            for cells in reader:
-                if line < found.line:
-                    pass
-                elif len(cells) == width and cells[0].strip():
-                    rows.append(cells)
-                else:
-                    grid.add(cells, line + 1)
-                line = reader.line_num
-                if text.blocks_read != blocks_read:
-                    blocks_read = text.blocks_read
-                    yield grid.take()
-            break
-        except csv.Error as error:
-            if reader.line_num > line + 1 or "end of data" in str(error):
-                # Nothing tells where the rows after this one begin.
-                raise InputError(
-                    f"a quote on line {line + 1} is not closed ({error}). {_NO_QUOTES}"
-                ) from None
-            if (line := reader.line_num) > found.line:
-                grid.add_fault(f"Line {line} has a stray quote. {_NO_QUOTES}")
-    yield grid.take()
+    blocks = file.text.whole_lines()
+    lines = _Lines(blocks)
+    records = dialect.parse(lines)
+    for block in blocks:
+        table = None
+        if lines.count >= found.line and not dialect.is_padded:
+            table = regular_csv.parse(block, found.names, dialect.delimiter, dialect.has_quotes)
+        if table is not None:
+            lines.count += _count_lines(block)
+            yield table
+            continue
+        lines.waiting.extend(split_lines(block))
+        while lines.waiting:
+            blocks_read = file.text.blocks_read
+            _read_record(records, lines, grid, found.line)
+            if file.text.blocks_read != blocks_read:
+                yield grid.take()
+        yield grid.take()
+
+
+class _Lines:
+    """Those of one block, and of the next ones for as long as a quoted cell goes on."""
+
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._blocks = blocks
+        self.waiting: deque[str] = deque()
+        self.count = 0
+
+    def __iter__(self) -> "_Lines":
+        return self
+
+    def __next__(self) -> str:
+        while not self.waiting:
+            self.waiting.extend(split_lines(next(self._blocks)))
+        self.count += 1
+        return self.waiting.popleft()
+
+
+def _read_record(records: Iterator[list[str]], lines: _Lines, grid: Grid, header_line: int) -> None:
+    line = lines.count + 1
+    try:
+        cells = next(records)
+    except csv.Error as error:
+        if lines.count > line or "end of data" in str(error):
+            # Nothing tells where the rows after this one begin.
+            raise InputError(
+                f"a quote on line {line} is not closed ({error}). {_NO_QUOTES}"
+            ) from None
+        if line > header_line:
+            grid.add_fault(f"Line {line} has a stray quote. {_NO_QUOTES}")
+    else:
+        if line > header_line:
+            grid.add(cells, line)
+
+
+def _count_lines(block: str) -> int:
+    lone_returns = block.count("\r") - block.count("\r\n") if "\r" in block else 0
+    return block.count("\n") + lone_returns
 
 
 def samples(file: File) -> list[Sample]:

@@ -16,6 +16,9 @@ class Grid:
 
     def add(self, cells: list[str], line: int) -> None:
         width = len(self._names)
+        if len(cells) == width and cells[0].strip():
+            self.rows.append(cells)
+            return
         # In a file of one column, "" is the way to write an empty cell.
         if not "".join(cells).strip() and not len(cells) == width == 1:
             return

@@ -9,7 +9,7 @@ from batchwell.files.readers.file import PIECE_BYTES, PIECE_ROWS, File
 
 
 def read(file: File) -> Iterator[pa.Table]:
-    parquet = pq.ParquetFile(file.seekable, buffer_size=PIECE_BYTES // 4, pre_buffer=False)
+    parquet = pq.ParquetFile(file.seekable, buffer_size=PIECE_BYTES // 8, pre_buffer=False)
     file.rows = parquet.metadata.num_rows
     # pandas' own notes would describe columns that may not be kept.
     schema = parquet.schema_arrow.remove_metadata()
