@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEMO ?= demo
 
 .PHONY: setup demo test lint
 
@@ -7,11 +8,15 @@ setup: .venv/installed
 	@scripts/ensure-program redis-server
 
 demo: setup
-	$(BIN)/python examples/demo.py
+	mkdir -p $(DEMO)
+	$(BIN)/python examples/docstrings.py > $(DEMO)/docstrings.csv
+	$(BIN)/batchwell run $(DEMO)/docstrings.csv -o $(DEMO)/vectors.parquet --private --overwrite
+	$(BIN)/python examples/neighbours.py $(DEMO)/vectors.parquet
 
 test: setup
 	-@scripts/ensure-program docker-compose
 	-@scripts/ensure-program valkey-server
+	-@scripts/ensure-program minio minio-server
 	$(BIN)/pytest --numprocesses 4 --dist loadfile
 
 lint: .venv/installed

@@ -30,6 +30,15 @@ PROBE = """
 predictor = "predictors:Probe"
 chunk_rows = 8
 """
+FILE_MODELS = """
+default_model = "vectors"
+[models.vectors]
+predictor = "predictors:Vectors"
+"""
+DESCRIBES = """
+[models.describes]
+predictor = "predictors:Describes"
+"""
 QUICK_LEASES = f"lease_s = 2\n{PROBE}"
 
 

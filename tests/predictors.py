@@ -160,3 +160,30 @@ class DiesLoading(Echo):
 
 class FailsToWarm(Probe):
     example = "raise"
+
+
+class Vectors(Predictor):
+    """Each text "row N" gives [N, 2N]. It keeps 20 characters, and refuses texts with "bad"."""
+
+    def __init__(self, precision=None):
+        self.precision = precision
+
+    def is_truncated(self, row):
+        return len(row) > 20
+
+    def predict(self, batch, scale=1, row_s=0.0, log=None, gate=None):
+        if any("bad" in text for text in batch):
+            raise ValueError("a bad text")
+        numbers = [int(text.split()[1]) for text in batch]
+        if gate and max(numbers) >= 100:
+            wait_at(gate)
+        if log:
+            with Path(log).open("a") as calls:
+                print(json.dumps(numbers), file=calls)
+        time.sleep(row_s * len(batch))
+        return np.outer(numbers, [scale, 2 * scale]).astype(np.float32)
+
+
+class Describes(Predictor):
+    def predict(self, batch):
+        return [{"type": type(row).__name__, "size": len(row)} for row in batch]

@@ -1,9 +1,8 @@
 """The README's snippets and the examples, run as a new user would run them."""
 
 import re
-import sys
 
-from harness import ROOT
+from harness import BIN, ROOT
 
 BLOCKS = re.findall(r"```(python|toml)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
 
@@ -30,10 +29,10 @@ def test_the_example_config_serves_its_models(site):
 
 
 def test_the_demo_finds_a_function_by_its_meaning(site):
-    (site.folder / "batchwell.toml").unlink()
-    done = site.run(sys.executable, ROOT / "examples/demo.py", timeout=400)
+    demo = ["make", "-C", ROOT, "--old-file=setup", "demo", f"BIN={BIN}", f"DEMO={site.folder}"]
+    done = site.run(*demo, timeout=400)
     assert done.returncode == 0, done.stderr
-    assert "filecmp.cmp" in done.stdout or "samefile" in done.stdout
+    assert "0 failed" in done.stdout and "shutil.copytree" in done.stdout
 
 
 def test_every_link_in_the_docs_leads_to_a_file():

@@ -114,6 +114,6 @@ def _require_western(block: bytes) -> bytes:
         raise InputError(f"it has parts in UTF-8 and parts in another encoding. {_NAME_IT}")
     # Western words have an accent here and there. Other scripts have little else.
     runs = list(map(len, re.findall(rb"[\x80-\xff]+", block)))
-    if 2 * sum(run for run in runs if run > 3) > max(sum(runs), 8):
+    if 2 * sum(run for run in runs if run > 2) > max(sum(runs), 8):
         raise InputError(f"its encoding is neither UTF-8, UTF-16 nor Windows-1252. {_NAME_IT}")
     return block

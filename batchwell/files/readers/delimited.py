@@ -135,9 +135,9 @@ def _sniff(file: File) -> Sample:
     if any(row for _, row in named):
         return lone
     likely = [s for s in tried if s.evenness >= 0.5 or (s.rows and s.rows[0].span > 1)]
-    if lone.rows and header.has_usual_name(lone.rows[0]):
+    if lone.rows and header.usual_names(lone.rows[0]):
         # It may yet be a title such as "Review", above a header.
-        likely = [s for s in likely if any(map(header.has_usual_name, s.rows[1:4]))]
+        likely = [s for s in likely if any(map(header.usual_names, s.rows[1:4]))]
     return _evenest(likely, file) if likely else lone
 
 
@@ -154,8 +154,8 @@ def _evenest(samples: list[Sample], file: File) -> Sample:
 
 def _sample(head: str, delimiter: str, plan: Plan) -> Sample:
     sample = _parsed(head, Dialect(delimiter, plan.quotes is not False))
-    later_cells = [cell for row in sample.rows for cell in row.cells[1:] if cell]
-    if later_cells and delimiter != "\t" and all(cell[0] == " " for cell in later_cells):
+    starts = [cell[0] for row in sample.rows for cell in row.cells[1:] if cell]
+    if delimiter != "\t" and starts[:1] == [" "] and starts.count(" ") > 0.8 * len(starts):
         sample = _parsed(head, sample.dialect._replace(is_padded=True))
     if delimiter == "\t" and plan.quotes is None and sample.errors:
         # Many programs write TSV with no quoting, so that a text may begin with a quote.

@@ -78,7 +78,7 @@ def _by_text(file: File) -> str:
     for sample in samples:
         if sample.evenness < 0.9 or len(sample.rows) < 2 or sample.dialect.is_padded:
             continue
-        if header.has_usual_name(sample.rows[0]):
+        if header.usual_names(sample.rows[0]):
             return "csv"
         raise InputError(
             f"it could be plain lines, or a table with {sample.dialect.delimiter!r} between its "

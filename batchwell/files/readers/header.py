@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from batchwell.errors import InputError
@@ -19,6 +20,10 @@ _USUAL |= {"query", "prompt", "description", "title", "input", "id", "label", "n
 class Row(NamedTuple):
     line: int
     cells: list[str]
+
+    @property
+    def last_line(self) -> int:
+        return self.line + sum(cell.count("\n") for cell in self.cells)
 
     @property
     def span(self) -> int:
@@ -61,10 +66,10 @@ def with_asked_names(sample: Sequence[Row], plan: Plan) -> Row | None:
     return found[is_title] if found else None
 
 
-def has_usual_name(row: Row) -> bool:
-    """Such as `text` or `review_body`."""
+def usual_names(row: Row) -> int:
+    """How many of its cells are such as `text` or `review_body`."""
     names = [key for key in map(columns.key, row.cells) if re.fullmatch(r"\w+", key)]
-    return any(not _USUAL.isdisjoint(name.split("_")) for name in names)
+    return sum(not _USUAL.isdisjoint(name.split("_")) for name in names)
 
 
 def _usual_span(sample: Sequence[Row]) -> int:
@@ -75,18 +80,20 @@ def _usual_span(sample: Sequence[Row]) -> int:
 
 def _likely(sample: Sequence[Row]) -> Row:
     first, span = sample[0], _usual_span(sample)
-    if has_usual_name(first) and (first.span > 1 or span == 1):
+    if usual_names(first) and (first.span > 1 or span == 1):
         return first
     row = next((row for row in sample[:_MAX_TITLE_ROWS] if row.span >= span), first)
-    if has_usual_name(row):
+    if usual_names(row):
         return row
-    if span == 1:
-        # With one column, a title has the shape of a header. Only a name or a gap gives it away.
-        if named := next(filter(has_usual_name, sample[:4]), None):
-            return named
-        if len(sample) > 1 and sample[1].line > first.line + 1:
-            raise _ambiguous(first, "a header or a title")
     below = [other for other in sample if other.line > row.line]
+    # A title may be as wide as the table. Then only a gap, or the names under it, give it away.
+    for above, other in pairwise([row, *below[:4]]):
+        has_gap = other.line > above.last_line + 1
+        is_named = usual_names(other) > (0 if has_gap or span == 1 else 1)
+        if is_named and other.span >= span and not _looks_like_data(other, below):
+            return other
+    if span == 1 and below and below[0].line > row.last_line + 1:
+        raise _ambiguous(row, "a header or a title")
     if _looks_like_data(row, below) or (row is not first and row.cells[-1].startswith(" ")):
         raise _ambiguous(row, "a header or a row")
     return row

@@ -1,0 +1,53 @@
+"""Reads and writes the files of file jobs, for the tests."""
+
+import csv
+import json
+
+from batchwell.files import cells, plan, tables
+from batchwell.files.places import Place
+from batchwell.files.source import Source
+
+
+def read(path, notes=None, **options):
+    """The rows as a job would see them. A row with a fault has it under "fault"."""
+    to_do = plan.make(path, "unused.parquet", **options)
+    source = Source(to_do, Place.at(to_do.output), None, ([] if notes is None else notes).append)
+    table = tables.join(list(source.pieces()))
+    names = ["fault" if name == tables.FAULT else name for name in table.column_names]
+    columns = [cells.values(cells.plain(column)) for column in table.columns]
+    rows = [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+    return [{k: v for k, v in row.items() if k != "fault" or v} for row in rows]
+
+
+def write_csv(path, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def numbered(path, count):
+    return write_csv(path, [{"id": f"{n:05}", "text": f"row {n}"} for n in range(count)])
+
+
+def json_lines(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def beside(output, ending):
+    return output.with_name(f"{output.name}.{ending}")
+
+
+def committed(output):
+    try:
+        return json.loads((beside(output, "partial") / "manifest.json").read_text())["counts"][
+            "rows"
+        ]
+    except FileNotFoundError:
+        return 0
+
+
+def vectors(count):
+    """What the Vectors predictor makes of `numbered`."""
+    return [[n, 2 * n] for n in range(count)]

@@ -1,0 +1,202 @@
+"""File jobs on an object store, rows that workers read, and jobs that workers drive."""
+
+import io
+import os
+import urllib.request
+from contextlib import suppress
+from unittest import mock
+
+import fsspec
+import pandas as pd
+import psutil
+import pytest
+from harness import DESCRIBES, FILE_MODELS, new_site, program, until
+from rows import beside, committed, json_lines, numbered, vectors, write_csv
+
+from batchwell import BatchwellError, ConfigError, InputError, StorageError
+from batchwell.roots import Roots
+from client import children
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """A MinIO server, and the variables that lead to it."""
+    port = children.free_port()
+    url, key = f"http://127.0.0.1:{port}", "test-key-1234"
+    server = children.Child(
+        "MinIO",
+        [
+            program("minio"),
+            "server",
+            "--quiet",
+            "--address",
+            f"127.0.0.1:{port}",
+            tmp_path_factory.mktemp("s3"),
+        ],
+        env={
+            "HOME": str(tmp_path_factory.mktemp("home")),
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+            "MINIO_ROOT_USER": key,
+            "MINIO_ROOT_PASSWORD": key,
+        },
+    )
+
+    def is_ready():
+        with suppress(OSError), urllib.request.urlopen(f"{url}/minio/health/cluster"):
+            return True
+
+    variables = {
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": key,
+        "AWS_SECRET_ACCESS_KEY": key,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+    try:
+        children.wait_until(is_ready, [server])
+        with mock.patch.dict(os.environ, variables):
+            store = fsspec.filesystem("s3", use_listings_cache=False)
+            store.mkdir("bucket")
+            yield store
+    finally:
+        children.stop([server])
+
+
+@pytest.fixture(scope="module")
+def cluster(s3, tmp_path_factory):
+    with new_site(tmp_path_factory.mktemp("storage")) as site:
+        roots = 'read_roots = ["open", "s3://bucket/open"]\nwrite_roots = ["results", "s3://bucket/results"]'
+        site.configure(roots + FILE_MODELS + DESCRIBES)
+        (site.folder / "open").mkdir()
+        site.worker()
+        yield site
+
+
+def test_a_job_from_s3_to_s3_resumes_after_a_kill(cluster, s3, tmp_path):
+    s3.put(str(numbered(tmp_path / "in.csv", 500)), "bucket/in/a.csv")
+    gate = cluster.gate()
+    command = ["batchwell", "run", "s3://bucket/in/*.csv", "-o", "s3://bucket/out/v.parquet"]
+    process = cluster.start(*command, "--window", "90", "--param", f"gate={gate.params['gate']}")
+    until(lambda: len(s3.glob("bucket/out/v.parquet.partial/*.arrow")) > 1)
+    process.kill()
+    gate.open()
+    assert not s3.exists("bucket/out/v.parquet")
+    assert cluster.client.run(command[2], command[4], params=gate.params).resumed
+    assert s3.find("bucket/out") == ["bucket/out/v.parquet", "bucket/out/v.parquet.manifest.json"]
+    table = pd.read_parquet(io.BytesIO(s3.cat("bucket/out/v.parquet")))
+    assert list(map(list, table["output"])) == vectors(500)
+    with pytest.raises(InputError, match="--overwrite"):
+        cluster.client.run(command[2], command[4])
+    for limit in (9, 5):
+        cluster.client.run(
+            command[4], "s3://bucket/parts/", keep="id", limit=limit, column="text", overwrite=True
+        )
+    assert s3.find("bucket/parts/") == ["bucket/parts/part-00000.parquet"]
+    assert len(pd.read_parquet(io.BytesIO(s3.cat("bucket/parts/part-00000.parquet")))) == 5
+
+
+def test_a_store_that_refuses_is_a_storage_error(cluster, tmp_path):
+    with pytest.raises(StorageError, match="s3://no-bucket/out"):
+        cluster.client.run(numbered(tmp_path / "in.csv", 3), "s3://no-bucket/out.csv")
+
+
+def test_workers_read_references_only_under_their_roots(cluster, s3, tmp_path):
+    folder, secret = cluster.folder / "open", cluster.folder / "open-not.png"
+    for path in (folder / "a.png", secret):
+        path.write_bytes(b"12345")
+    (folder / "link.png").symlink_to(secret)
+    s3.pipe({"bucket/open/b.txt": b"abc", "bucket/closed.txt": b"abc"})
+    allowed = [folder / "a.png", "s3://bucket/open/b.txt"]
+    refused = [
+        secret,
+        folder / "link.png",
+        f"{folder}/../{secret.name}",
+        "s3://bucket/closed.txt",
+        "s3://bucket/open/../closed.txt",
+    ]
+    input = write_csv(
+        tmp_path / "in.csv", [{"path": path} for path in [*allowed, *refused, folder / "gone"]]
+    )
+    cluster.client.run(input, output := tmp_path / "out.jsonl", "describes", by_reference=True)
+    found = [(row["output_type"], row["output_size"]) for row in json_lines(output)]
+    assert found == [("bytes", 5), ("str", 3), *[(None, None)] * 6]
+    *causes, last = [error["cause"] for error in json_lines(beside(output, "errors.jsonl"))]
+    assert (
+        all("not under the workers' read_roots" in cause for cause in causes) and "no file" in last
+    )
+
+
+@pytest.mark.parametrize(
+    "location", ["s3://b/opener", "s3://b/open/%2e%2e/x", "s3://b/open/x::file:///x", "/b/open/x"]
+)
+def test_a_root_is_more_than_a_prefix(location, tmp_path):
+    roots = Roots.of("read_roots", ["s3://b/open"], tmp_path)
+    assert roots.require("s3://b/open/x") == "s3://b/open/x"
+    with pytest.raises(InputError):
+        roots.require(location)
+
+
+def test_a_detached_job_touches_only_what_is_under_the_roots(cluster, s3, tmp_path):
+    inside, outside = numbered(cluster.folder / "open/in.csv", 5), numbered(tmp_path / "in.csv", 5)
+    (cluster.folder / "open/links").mkdir()
+    (cluster.folder / "open/links/in.csv").symlink_to(outside)
+    results = cluster.folder / "results"
+    for input, output, setting in [
+        (outside, results / "out.csv", "read_roots"),
+        (cluster.folder / "open/links", results / "out.csv", "read_roots"),
+        (inside, cluster.folder / "open/out.csv", "write_roots"),
+    ]:
+        with pytest.raises(BatchwellError, match=setting):
+            cluster.client.run(input, output, detach=True)
+    cluster.client.run(inside, "s3://bucket/results/out.jsonl", detach=True)
+    until(lambda: s3.exists("bucket/results/out.jsonl.manifest.json"))
+
+
+def test_a_detached_job_outlasts_its_command_its_process_and_its_workers(site):
+    input, output = numbered(site.folder / "in.csv", 1500), site.folder / "out.jsonl"
+    site.configure(FILE_MODELS)
+    workers = [site.worker("cpu")]
+    with pytest.raises(ConfigError, match="write_roots"):
+        site.client.run(input, output, detach=True)
+    site.configure('lease_s = 2\nread_roots = ["."]\nwrite_roots = ["."]' + FILE_MODELS)
+    workers = site.workers("gpu0", "gpu1", "gpu2")
+    started = site.run(
+        "batchwell",
+        "run",
+        "in.csv",
+        "-o",
+        "out.jsonl",
+        "--detach",
+        "--restart",
+        "--window",
+        "9",
+        "--param",
+        "row_s=0.01",
+    )
+
+    def drivers():
+        with suppress(psutil.Error):
+            found = [
+                p for w in workers if w.poll() is None for p in psutil.Process(w.pid).children()
+            ]
+            return [process for process in found if "batchwell.files" in process.cmdline()]
+
+    for strike in (
+        psutil.Process.kill,
+        lambda p: p.parent().terminate(),
+        lambda p: p.parent().kill(),
+    ):
+        (driver,) = until(drivers)
+        strike(driver)
+        until(lambda: drivers() and drivers() != [driver])  # noqa: B023
+        before = committed(output)
+        until(lambda: committed(output) > before)  # noqa: B023
+    id = started.stdout.strip()
+    assert "running" in site.run("batchwell", "jobs", id).stdout
+    assert site.run("batchwell", "cancel", id).returncode == 0
+    until(lambda: not drivers())
+    assert [job.resumed > 0 for job in site.client.jobs() if job.id == id] == [True]
+    site.client.run(input, output, params={"row_s": 0.01}, detach=True)
+    until(output.exists)
+    assert [row["output"] for row in json_lines(output)] == vectors(1500)
