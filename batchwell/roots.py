@@ -20,7 +20,7 @@ class Roots(NamedTuple):
 
     def require(self, location: str) -> str:
         """The location with its links followed, if it lies under a root."""
-        real = _real(location, Path("/"))
+        real = _real(location.replace("\0", "\ufffd"), Path("/"))
         # A server may resolve "..", and fsspec reads "::" as a chain of other file systems.
         is_plain = is_local(location) or not (".." in unquote(real).split("/") or "::" in real)
         if not (is_plain and (real + "/").startswith(tuple(self.roots))):

@@ -26,6 +26,7 @@ console = terminal.console()
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         cli()
     except BatchwellError as error:

@@ -49,12 +49,14 @@ class LocalCluster:
             services: list[Child] = []
             stack.callback(children.stop, services)
             for queue in self.queues:
-                services.append(self._celery(f"The worker for {queue}", "worker", "-Q", queue))
+                # Alone on its Redis, it need not claim a name.
+                flags = ["-Q", queue, *(["-n", f"{queue}@private"] if self._only else [])]
+                services.append(self._celery(f"The worker for {queue}", "worker", *flags))
             pids = {worker.pid for worker in services}
             children.wait_until(lambda: pids <= _ready_pids(app), self.children)
             # Last, as Flower asks the workers for their queues only when it starts.
             if port := self._flower_port:
-                flags = (f"--port={port}", "--logging=warning")
+                flags = [f"--port={port}", "--logging=warning"]
                 services.append(self._celery("Flower", "flower", *flags))
                 children.wait_until(lambda: children.is_listening(port), self.children)
             self._stack = stack.pop_all()

@@ -2,6 +2,7 @@
 
 import datetime
 import time
+from contextlib import suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -29,6 +30,10 @@ class Display:
 
     def show(self, report: JobReport) -> None:
         last, self.last = self.last, report
+        with suppress(OSError):  # A full log disk is no reason to stop.
+            self._show(report, last)
+
+    def _show(self, report: JobReport, last: JobReport | None) -> None:
         for note in report.notes[len(last.notes) if last else 0 :]:
             self._console.print(printable(note), soft_wrap=True)
         if report.resumed and not (last and last.resumed):

@@ -63,6 +63,12 @@ def run(
     delimiter: Annotated[str | None, _option("Input", "One character, or tab.")] = None,
     header_line: Annotated[int | None, _option("Input", "From 1; 0 if there is none.")] = None,
     quotes: Annotated[bool | None, _option("Input", "Whether cells may be quoted.")] = None,
+    backslash_quotes: Annotated[
+        bool, _option("Input", 'A quote in a cell is \\", as Spark writes.', "--backslash-quotes")
+    ] = False,
+    keep_blank_rows: Annotated[
+        bool, _option("Input", "They are empty rows, and not gaps.", "--keep-blank-rows")
+    ] = False,
     sheet: Annotated[str | None, _option("Input", "The sheet of an xlsx file.")] = None,
     paths: Annotated[
         bool, _option("Input", "The column holds paths: send the files.", "--paths")
@@ -130,7 +136,8 @@ def _attached(plan: "Plan", is_private: bool, display: Display, console: Console
         status = TOO_MANY_FAILED if isinstance(error, errors.ErrorBudgetError) else status
         cause = f"Error: {error}"
     if display.last and display.last.committed and status in (STOPPED, INTERRUPTED):
-        cause += f"\n{display.last.committed:,} rows are kept. The same command goes on from there."
+        command = "Without --restart, the same command" if plan.restart else "The same command"
+        cause += f"\n{display.last.committed:,} rows are kept. {command} goes on from there."
     console.print(terminal.printable(cause), soft_wrap=True)
     return status
 

@@ -15,6 +15,7 @@ from tasks.base import app
 if TYPE_CHECKING:
     from worker_config.host import Host
 
+_FINAL = ("done", "failed", "cancelled")
 _MAX_STARTS = 3
 _LOOK_EVERY_S = 0.2
 
@@ -26,10 +27,10 @@ def file(id: str, plan: str) -> None:
     reports = app.link.reports
     for _ in range(_MAX_STARTS):
         report = reports.get(id)
-        if report and report.state in ("done", "failed", "cancelled"):
+        if report is None or report.state in _FINAL:  # It expires, as other work that waits does.
             return
         status = _run(app.host, id, plan)
-    if (report := reports.get(id)) and report.state not in ("done", "failed", "cancelled"):
+    if (report := reports.get(id)) and report.state not in _FINAL:
         report.state = "failed"
         report.error = f"Its process on {app.host.name} ended with {how_it_ended(status)}."
         reports.publish(report, "", app.host.settings.retention_s, takes_over=True)

@@ -11,7 +11,9 @@ from batchwell.files.source import Source
 def read(path, notes=None, **options):
     """The rows as a job would see them. A row with a fault has it under "fault"."""
     to_do = plan.make(path, "unused.parquet", **options)
-    source = Source(to_do, Place.at(to_do.output), None, ([] if notes is None else notes).append)
+    source = Source(
+        to_do, Place.at(to_do.output), None, ([] if notes is None else notes).append, lambda: None
+    )
     table = tables.join(list(source.pieces()))
     names = ["fault" if name == tables.FAULT else name for name in table.column_names]
     columns = [cells.values(cells.plain(column)) for column in table.columns]

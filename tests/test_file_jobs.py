@@ -123,9 +123,8 @@ def test_parquet_columns_keep_their_types(run, tmp_path):
     pq.write_table(table, input := tmp_path / "in.parquet")
     for name in ("out.parquet", "out.jsonl", "out.csv"):
         run(input, tmp_path / name)
-    assert (
-        pq.read_table(tmp_path / "out.parquet").drop_columns("output").equals(pq.read_table(input))
-    )
+    expected = pq.read_table(input).set_column(5, "kind", [["a", "a"]])
+    assert pq.read_table(tmp_path / "out.parquet").drop_columns("output").equals(expected)
     kept = '{"text":"row 1","big":9223372036854775809,"at":"2023-11-14T22:13:20.000000001Z",'
     kept += '"day":"2024-02-01","price":1.10,'
     assert (
@@ -222,14 +221,16 @@ def test_no_rows_give_an_output_with_none(run, tmp_path, name):
 def test_nothing_is_overwritten_unasked(run, tmp_path):
     input = numbered(tmp_path / "in.csv", 3)
     (output := tmp_path / "out.csv").write_text("mine")
+    (folder := tmp_path / "folder").mkdir()
+    (folder / "mine").touch()
     for target, options, cause in [
         (output, {}, "--overwrite"),
         (input, {"overwrite": True}, "both the input and the output"),
-        (f"{tmp_path}/", {"overwrite": True}, "no job made"),
+        (tmp_path / "folder", {"overwrite": True}, "no job made"),
     ]:
         with pytest.raises(InputError, match=cause):
             run(input, target, **options)
-    assert (output.read_text(), sorted(tmp_path.iterdir())) == ("mine", [input, output])
+    assert (output.read_text(), sorted(tmp_path.iterdir())) == ("mine", [folder, input, output])
 
 
 @pytest.mark.parametrize(
@@ -262,14 +263,42 @@ def test_the_error_budget_stops_a_hopeless_job_and_can_be_raised(run, tmp_path):
     with pytest.raises(ErrorBudgetError, match=r"--max-errors is 10%.*a bad text"):
         run(input, output, window=200)
     assert not output.exists() and 100 < len(json_lines(beside(output, "errors.jsonl"))) <= 300
+    assert not beside(output, "partial").exists()
     with pytest.raises(ErrorBudgetError):
         run(input, output, max_errors=399)
-    report = run(input, output, max_errors=400)
-    assert report.resumed and report.failed == 400
+    assert run(input, output, max_errors=400).failed == 400
     assert [row["output"] for row in json_lines(output)] == [None] * 400 + vectors(5000)[400:]
     assert [error["row"] for error in json_lines(beside(output, "errors.jsonl"))] == list(
         range(400)
     )
+
+
+def test_the_rows_before_a_run_of_failures_are_kept(run, tmp_path):
+    input = texts(tmp_path / "in.csv", *[f"row {n}" for n in range(200)], *["bad"] * 200)
+    with pytest.raises(ErrorBudgetError):
+        run(input, tmp_path / "out.csv", window=45, max_errors=100)
+    assert 170 < run(input, tmp_path / "out.csv", max_errors="100%").resumed < 210
+
+
+@pytest.mark.parametrize(
+    "name", ["out.partial/output notes", "out.manifest.json", "out.errors.jsonl"]
+)
+def test_a_users_file_beside_the_output_is_left_alone(run, tmp_path, name):
+    (mine := tmp_path / name).parent.mkdir(exist_ok=True)
+    mine.write_text("mine")
+    with pytest.raises(InputError, match="in the way"):
+        run(numbered(tmp_path / "in.csv", 3), tmp_path / "out", overwrite=True)
+    assert mine.read_text() == "mine"
+
+
+def test_links_are_followed(run, tmp_path):
+    (tmp_path / "disk/empty").mkdir(parents=True)
+    (link := tmp_path / "link").symlink_to(tmp_path / "disk/empty")
+    numbered(tmp_path / "disk/in.csv", 3)
+    run(link / "../in.csv", link)
+    assert link.is_symlink() and len(pd.read_parquet(tmp_path / "disk/empty")) == 3
+    with pytest.raises(InputError, match="both the input and the output"):
+        run(link / "part-00000.parquet", link, overwrite=True)
 
 
 def test_a_small_file_whose_every_row_fails_is_hopeless_too(run, tmp_path):

@@ -185,3 +185,18 @@ def test_otherwise_the_error_lists_them():
     with pytest.raises(InputError, match="Did you mean 'body'"):
         columns.inputs(["bdy"], table)
     assert columns.inputs(["query=Title", "body"], table) == {"query": "title", "body": "body"}
+
+
+def test_tables_whose_types_differ_join_without_loss(tmp_path):
+    first = {"kind": pa.array(["a"]).dictionary_encode(), "n": pa.array([2**63], pa.uint64())}
+    pq.write_table(pa.table(first), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"kind": ["b"], "n": [-1]}), tmp_path / "1.parquet")
+    assert read(tmp_path) == [{"kind": "a", "n": 2**63}, {"kind": "b", "n": -1}]
+
+
+@pytest.mark.parametrize(
+    ("other", "cause"), [("logo.png", "--format"), ("_delta_log/0.json", "Delta")]
+)
+def test_a_folder_that_would_be_misread_is_refused(tmp_path, other, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tree(tmp_path, {"rows.csv": "text\na\n", other: "{}"}))

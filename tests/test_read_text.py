@@ -33,9 +33,11 @@ VALUES = st.recursive(
     | st.integers()
     | st.floats(allow_nan=False, allow_infinity=False)
     | TRICKY,
-    lambda inner: st.dictionaries(st.sampled_from("xy"), inner, max_size=2),
-    max_leaves=3,
-) | st.lists(st.integers(-9, 9) | TRICKY, max_size=3)
+    lambda inner: (
+        st.dictionaries(st.sampled_from("xy"), inner, max_size=2) | st.lists(inner, max_size=2)
+    ),
+    max_leaves=4,
+)
 
 
 @pytest.fixture(scope="module")
@@ -157,6 +159,27 @@ def test_in_one_column_a_comma_is_text(save):
     assert read(save('text\none, two\nthree, four\n""\n')) == [{"text": t} for t in texts]
 
 
+def test_a_cell_that_is_a_usual_name_is_no_header(save):
+    assert len(read(save("word\ncat\nname\nbird\n"))) == 3
+    assert len(read(save("source,target\ntext,Text\nhouse,Haus\n"))) == 2
+    assert len(read(save("A nice day\ntext\nb\n", "in.txt"), column="text")) == 3
+
+
+def test_blank_rows_that_may_be_nulls_get_a_note_and_a_flag(save):
+    path, notes = save("text\na\n\nb\n"), []
+    assert len(read(path, notes)) == 2 and "--keep-blank-rows" in notes[0]
+    assert [row["text"] for row in read(path, keep_blank_rows=True)] == ["a", "", "b"]
+
+
+def test_windows_1252_that_is_partly_valid_utf8(save):
+    assert read(save("text\n„Spaß“\nschön\n".encode("cp1252")))[0] == {"text": "„Spaß“"}
+
+
+def test_json_with_other_keys_in_each_row_is_refused(save):
+    with pytest.raises(LimitError, match="different keys"):
+        read(save("\n".join(f'{{"key {n}": 1}}' for n in range(2000)), "in.jsonl"))
+
+
 def test_a_tsv_without_quoting_keeps_its_quotes(save):
     rows = read(save('id\ttext\n1\t"Stop," he said\n2\tfine\n', "in.tsv"))
     assert [row["text"] for row in rows] == ['"Stop," he said', "fine"]
@@ -201,6 +224,16 @@ def test_a_broken_row_fails_alone_and_keeps_its_place(save):
             "--encoding",
             {"encoding": "shift_jis"},
             "今日は良い天気ですね",
+        ),
+        ("1,hello,comment\n2,bye,post\n", "in.csv", "--header-line", {"header_line": 0}, "comment"),
+        ("Sales, March\nid,text\n1,a\n", "in.csv", "--header-line", {"header_line": 2}, "a"),
+        ('id\ttext\n1\t"a\n2\t27"\n', "in.tsv", "--no-quotes", {"quotes": False}, '"a'),
+        (
+            'id,text\n1,"a\n\\"b\\""\n',
+            "in.csv",
+            "--backslash-quotes",
+            {"backslash_quotes": True},
+            'a\n"b"',
         ),
         ("good\tpos\nbad\tneg\n", "in.txt", "--format", {"format": "lines"}, "good\tpos"),
         ('{"data": [{"text": "a"}]}', "in.json", "--format", {"format": "jsonl"}, [{"text": "a"}]),

@@ -18,6 +18,7 @@ from rows import beside, committed, json_lines, numbered, vectors
 
 from batchwell import CancelledError, InputError, RedisUnavailableError, WireError
 from batchwell.files import window
+from batchwell.files.destination import Destination
 from batchwell.files.places import Place
 from client import children
 from client.local import private_redis
@@ -109,6 +110,21 @@ def test_a_crash_at_each_step_on_the_disk_is_mended_by_the_next_run(cluster, tmp
     assert step > 10
 
 
+def test_a_finished_draft_replaces_nothing_unasked(cluster, tmp_path):
+    input, output = numbered(tmp_path / "in.csv", 20), tmp_path / "out.jsonl"
+    with (
+        mock.patch.object(Destination, "publish", side_effect=SystemExit),
+        pytest.raises(SystemExit),
+    ):
+        cluster.client.run(input, output)
+    output.write_text("mine")
+    with pytest.raises(InputError, match="--overwrite"):
+        cluster.client.run(input, output)
+    output.unlink()
+    (beside(output, "partial") / "output").unlink()
+    assert cluster.client.run(input, output).resumed == 20 and outputs(output) == vectors(20)
+
+
 def test_a_full_disk_stops_it_until_there_is_room(cluster, tmp_path):
     input, output = numbered(tmp_path / "in.csv", 5000), tmp_path / "out.jsonl"
     command = f"batchwell run {input} -o {output} --window 300"
@@ -159,6 +175,9 @@ def test_it_refuses_to_resume_with_another_input_or_other_options(cluster, tmp_p
         cluster.client.run(input, output, params=params)
     shutil.copytree(beside(output, "partial"), tmp_path / "again.jsonl.partial")
     assert cluster.client.run(input, tmp_path / "again.jsonl", restart=True).resumed == 0
+    (renamed := tmp_path / "in.txt").write_bytes(text)
+    with pytest.raises(InputError, match="the input has changed"):
+        cluster.client.run(renamed, output, params=params)
     (copy := tmp_path / "downloaded again.csv").write_bytes(text)
     assert cluster.client.run(copy, output, params=params).resumed
     assert outputs(output) == vectors(500)

@@ -79,6 +79,8 @@ def test_a_job_from_s3_to_s3_resumes_after_a_kill(cluster, s3, tmp_path):
     command = ["batchwell", "run", "s3://bucket/in/*.csv", "-o", "s3://bucket/out/v.parquet"]
     process = cluster.start(*command, "--window", "90", "--param", f"gate={gate.params['gate']}")
     until(lambda: len(s3.glob("bucket/out/v.parquet.partial/*.arrow")) > 1)
+    with pytest.raises(InputError, match="Another job"):
+        cluster.client.run(command[2], command[4], restart=True)
     process.kill()
     gate.open()
     assert not s3.exists("bucket/out/v.parquet")
@@ -99,6 +101,17 @@ def test_a_job_from_s3_to_s3_resumes_after_a_kill(cluster, s3, tmp_path):
 def test_a_store_that_refuses_is_a_storage_error(cluster, tmp_path):
     with pytest.raises(StorageError, match="s3://no-bucket/out"):
         cluster.client.run(numbered(tmp_path / "in.csv", 3), "s3://no-bucket/out.csv")
+
+
+def test_an_outage_stops_the_job_and_fails_no_row(cluster, s3, tmp_path):
+    s3.pipe("bucket/docs/a.txt", b"row 1")
+    job = ("s3://bucket/docs", tmp_path / "out.jsonl")
+    with (
+        mock.patch.object(fsspec.filesystem("s3"), "cat_file", side_effect=TimeoutError),
+        pytest.raises(StorageError),
+    ):
+        cluster.client.run(*job, max_errors=9)
+    assert not cluster.client.run(*job).failed
 
 
 def test_workers_read_references_only_under_their_roots(cluster, s3, tmp_path):

@@ -23,7 +23,9 @@ DRAFT = "output"
 
 _MANIFEST, _LOCK = "manifest.json", "lock"
 _PART = re.compile(r"(\d{12})-(\d{12})\.arrow")
-_OURS = re.compile(rf"({_PART.pattern}|{_MANIFEST}|{_LOCK}|{DRAFT}.*)(\.draft)?|\.DS_Store|")
+_OURS = re.compile(
+    rf"({_PART.pattern}|{_MANIFEST}|{_LOCK}|{DRAFT}(\.errors|\.old)?)(\.draft)?|\.DS_Store|"
+)
 
 
 class Checkpoint(ExitStack):
@@ -35,7 +37,7 @@ class Checkpoint(ExitStack):
         self.schema = pa.schema([])
 
     def try_lock(self) -> bool:
-        """An object store has no locks. There, a job stops the one that it takes over from."""
+        """Always true in an object store, which has no locks."""
         if others := [name for name in self.folder.names() if not _OURS.fullmatch(name)]:
             raise InputError(f"{self.folder} is in the way: it holds {others[0]}. Move it.")
         self.folder.make_folder()
@@ -66,6 +68,10 @@ class Checkpoint(ExitStack):
         self.parts = self._chain(rows)
         self._keep_only(self.parts)
         self.schema = self.read(-1).schema if self.parts else schema
+
+    def roll_back(self, state: Manifest) -> None:
+        self.save(state)
+        self.resume(state.counts.rows, self.schema)
 
     def add(self, table: pa.Table, first_row: int) -> None:
         """The table's schema must fit the rows before it too."""

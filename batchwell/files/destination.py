@@ -1,11 +1,12 @@
 """A job's output, and the files beside it. The output takes its name only when it is whole."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -21,6 +22,7 @@ from batchwell.files.writers import Rows
 
 PART_BYTES = 2**29
 
+_FIRST_PART = "part-00000.parquet"
 _PART = re.compile(r"part-\d{5,}\.parquet|\.DS_Store|")
 _PACKED = {".gz": "gzip", ".zst": "zstd"}
 _CHOICES = ".parquet, .jsonl, .csv, .tsv or .npy, or with / for a folder of Parquet parts"
@@ -29,11 +31,15 @@ _CHOICES = ".parquet, .jsonl, .csv, .tsv or .npy, or with / for a folder of Parq
 class Destination:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self.place = place = Place.at(plan.output)
+        place = Place.at(plan.output)
+        # A link is followed, and not replaced.
+        self.place = place = (
+            place.with_path(os.path.realpath(place.path)) if place.is_local else place
+        )
         self.partial = place.with_path(f"{place.path}.partial")
         self.manifest = place.with_path(f"{place.path}.manifest.json")
         self.errors = place.with_path(f"{place.path}.errors.jsonl")
-        name = PurePosixPath(place.name.lower())
+        name = PurePosixPath(Place.at(plan.output).name.lower())
         self._is_folder = plan.output.endswith("/") or (not name.suffix and plan.output != "-")
         self._codec = None if self._is_folder else _PACKED.get(name.suffix)
         suffix = PurePosixPath(name.stem).suffix if self._codec else name.suffix
@@ -51,12 +57,20 @@ class Destination:
         self.keeps_input = self._write is not writers.array
 
     def require_free(self) -> None:
+        for place, start in ((self.manifest, b'{\n  "version"'), (self.errors, b'{"row":')):
+            if (info := place.info()) and (
+                info["type"] == "directory" or not _begins(place, start)
+            ):
+                raise InputError(f"{place} is in the way, and no job made it. Move it.")
         if (info := self.place.info()) is None:
             return
         if info["type"] == "directory":
             names = self.place.names()
             if not self._is_folder or not all(map(_PART.fullmatch, names)):
                 raise InputError(f"{self.place} is a folder that no job made. Name a new output.")
+            path = Path(self.place.path)
+            if self.place.is_local and (path.is_mount() or path == Path.cwd()):
+                raise InputError(f"{self.place} cannot be replaced. Name a new folder inside it.")
             if not any(names):
                 return
         if not self._plan.overwrite:
@@ -64,13 +78,13 @@ class Destination:
 
     def require_fit(self, schema: pa.Schema) -> None:
         """Raises if rows like these cannot be written."""
-        laid_out = self._laid_out(schema.empty_table()).schema
+        laid_out = self._laid_out(tables.empty(schema)).schema
         if self._write is writers.array:
             writers.array_form(laid_out)
 
     def write(self, rows: Rows) -> None:
         """Into the checkpoint's folder."""
-        schema = self._laid_out(rows.schema.empty_table()).schema
+        schema = self._laid_out(tables.empty(rows.schema)).schema
         rows = Rows(schema, partial(self._all_laid_out, rows))
         if not self._is_folder:
             self._write_file(rows, self.partial / DRAFT)
@@ -86,6 +100,12 @@ class Destination:
             for part in parts:
                 file.writelines(part[ERROR].drop_null().to_pylist())
         draft.move_to(self.errors)
+
+    def has_arrived(self) -> bool:
+        """Whether a draft that was whole has begun to take the output's name."""
+        draft = self.partial / DRAFT
+        first = draft / _FIRST_PART if self._is_folder else draft
+        return self.place.info() is not None and first.info() is None
 
     def publish(self, manifest: Manifest) -> None:
         """Safe to repeat after a crash at any step."""
@@ -105,7 +125,7 @@ class Destination:
             draft.move_to(self.place)
             return
         # A store has no folder to rename. Once the first part has moved, the old ones are gone.
-        if (draft / "part-00000.parquet").info():
+        if (draft / _FIRST_PART).info():
             self.place.remove()
         for name in sorted(draft.names()):
             (draft / name).move_to(self.place / name)
@@ -115,7 +135,13 @@ class Destination:
             file = stack.enter_context(place.writer())
             if self._codec:
                 file = stack.enter_context(pa.CompressedOutputStream(file, self._codec))
-            self._write(rows, file)
+            try:
+                self._write(rows, file)
+            except (pa.ArrowException, OverflowError, TypeError) as error:
+                raise InputError(
+                    f"A column cannot be written to {self.place}: {error}. Choose another format, "
+                    "or leave the column out with --keep."
+                ) from error
 
     def _all_laid_out(self, rows: Rows) -> Iterator[pa.Table]:
         return map(self._laid_out, rows.tables())
@@ -134,6 +160,11 @@ class Destination:
                     f"The input has a column {name!r} too. Name the model's with --output-column."
                 )
         return pa.table(kept | outputs)
+
+
+def _begins(place: Place, start: bytes) -> bool:
+    with place.reader() as file:
+        return file.read(len(start)) == start
 
 
 def _parts(rest: Iterator[pa.Table]) -> Iterator[Iterator[pa.Table]]:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from batchwell.batches import Indices
-from batchwell.errors import BatchwellError, InputError
+from batchwell.errors import InputError
 from batchwell.files import cells, columns, tables
 from batchwell.files.chunks import Inputs
 from batchwell.files.file_rows import AT_ONCE, FileRows
@@ -117,9 +117,10 @@ class Feed:
     def _with_inputs(self, piece: pa.Table) -> pa.Table:
         """A later file may lack one."""
         for name in set(self.inputs.values()) - set(piece.column_names):
-            if tables.FAULT not in piece.column_names:
-                fault = pa.repeat(f"It has no column {name!r}.", len(piece))
-                piece = piece.append_column(tables.FAULT, fault)
+            fault = pa.repeat(f"Its file has no column {name!r}.", len(piece))
+            if tables.FAULT in piece.column_names:
+                piece = piece.drop_columns(tables.FAULT)
+            piece = piece.append_column(tables.FAULT, fault)
             piece = piece.append_column(name, pa.nulls(len(piece)))
         return piece
 
@@ -131,7 +132,7 @@ class Feed:
         given = {name: cells.plain(table[name]) for name in self.inputs.values()}
         faults = _faults(table)
         for found in files.values():
-            faults |= {at: str(e) for at, e in enumerate(found) if isinstance(e, BatchwellError)}
+            faults |= {at: str(e) for at, e in enumerate(found) if isinstance(e, InputError)}
         is_sent = ~np.logical_and.reduce(list(map(_is_empty, given.values())))
         if self._reads_files:
             is_sent &= [not all(map(_is_blank, row)) for row in zip(*files.values(), strict=True)]

@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from batchwell.errors import BatchwellError, InputError
+from batchwell.errors import InputError
 from batchwell.files import contents
 from batchwell.files.places import Place
 from batchwell.files.plan import Plan
@@ -12,7 +12,7 @@ from batchwell.wire import FileName
 
 AT_ONCE = 16
 
-_Row = str | bytes | FileName | BatchwellError | None
+_Row = str | bytes | FileName | InputError | None
 
 
 class FileRows:
@@ -39,5 +39,5 @@ class FileRows:
         try:
             location = self._roots.require(location) if self._roots else location
             return contents.read(Place.at(location), encoding)
-        except BatchwellError as error:
+        except InputError as error:
             return error

@@ -17,7 +17,7 @@ from batchwell.errors import (
     StorageError,
     WireError,
 )
-from batchwell.files import outcome, places, served, tables
+from batchwell.files import outcome, places, sameness, served, tables
 from batchwell.files.budget import Budget
 from batchwell.files.checkpoint import Checkpoint
 from batchwell.files.destination import Destination
@@ -69,17 +69,19 @@ class _Run:
         if access:
             for place in (to.place, to.partial, to.manifest, to.errors):
                 access.write.require(place.location)
-        self._source = Source(plan, to.place, self._roots, reporter.note)
+        self._source = Source(plan, to.place, self._roots, reporter.note, reporter.check)
         self._checkpoint = stack.enter_context(Checkpoint(to.partial))
         self._draft = Draft(to, self._checkpoint)
         self._budget = Budget.of(plan.max_errors)
+        self._last_sound = Counts()
+        """After the last section in which most rows succeeded."""
 
     def to_the_end(self, workers: AbstractContextManager[object]) -> None:
         self._lock()
         self._stack.callback(self._leave_nothing_unless_committed)
         self._stack.callback(self._draft.close)
         manifest = self._resumable()
-        if manifest is None or manifest.state == "running":
+        if not (manifest and manifest.state == "written" and self._to.has_arrived()):
             self._to.require_free()
             manifest = self._run_model(manifest, workers)
             self._finish(manifest)
@@ -87,10 +89,13 @@ class _Run:
         self._checkpoint.remove()
 
     def _lock(self) -> None:
-        while not self._checkpoint.try_lock():
+        place = self._to.place
+        while not (
+            (place.is_local or self._reporter.lock(str(place))) and self._checkpoint.try_lock()
+        ):
             # A frozen worker holds its lock on a detached job until it wakes, and finds it taken.
             if (found := self._checkpoint.load()) is None or found.job != self._report.id:
-                raise InputError(f"Another job is writing {self._to.place}. See `batchwell jobs`.")
+                raise InputError(f"Another job is writing {place}. See `batchwell jobs`.")
             self._reporter.check()
             time.sleep(1)
 
@@ -111,7 +116,7 @@ class _Run:
         restarts = self._plan.restart and not (found and found.job == self._report.id)
         goes_on = found and not restarts and (found.counts.rows or found.state == "written")
         if found and goes_on:
-            self._require_same_work(found)
+            sameness.require_same_work(found, self._plan, self._source)
             self._report.model, self._report.resumed = found.model.name, found.counts.rows
             self._count(found.counts)
         if found:
@@ -119,21 +124,6 @@ class _Run:
         if not goes_on:
             self._checkpoint.clear()
         return found if goes_on else None
-
-    def _require_same_work(self, found: Manifest) -> None:
-        then, now = found.options, self._plan.choices
-        for name in sorted(then.keys() | now.keys()):
-            if then.get(name) != now.get(name):
-                was, is_now = (options.get(name, "not set") for options in (then, now))
-                raise self._changed(f"{name} was {was}, and is now {is_now}")
-        if not self._source.matches(found.input.fingerprint):
-            raise self._changed("the input has changed")
-
-    def _changed(self, what: str) -> InputError:
-        return InputError(
-            f"Cannot resume {self._to.place}: {what}. Change it back, or give --restart to drop "
-            "the rows that are done."
-        )
 
     def _run_model(
         self, found: Manifest | None, workers: AbstractContextManager[object]
@@ -147,17 +137,16 @@ class _Run:
         input = Input(list(map(places.shown, plan.input)), self._source.fingerprint())
         with workers:
             model = served.await_model(self._app.link, plan.model, self._reporter.check)
-            if found and not found.model.covers(model):
-                raise self._changed(f"the model was {found.model}, and is now {model}")
             manifest = Manifest(
                 batchwell=__version__,
                 job=report.id,
                 input=input,
-                model=found.model if found else model,
+                model=sameness.same_model(found.model, model, plan) if found else model,
                 options=plan.choices,
                 counts=found.counts if found else Counts(),
             )
             checkpoint.save(manifest)
+            self._last_sound = manifest.counts
             feed.skip(report.resumed, self._reporter.check)
             with closing(Window(self._app, report.id, plan, model.name, feed)) as window:
                 report.model = model.name
@@ -165,7 +154,7 @@ class _Run:
                 for each in window.outcomes(self._reporter.check):
                     self._commit(each, manifest)
                     report.window = window.most_rows
-        self._require_hope(manifest.counts, None)
+        self._require_hope(manifest, manifest.counts, None)
         return manifest
 
     def _commit(self, done: Outcome, manifest: Manifest) -> None:
@@ -176,8 +165,10 @@ class _Run:
             before.empty + done.empty,
             before.truncated + done.truncated,
         )
-        self._require_hope(counts, done)
-        self._require_same_model(manifest)
+        self._require_hope(manifest, counts, done)
+        with suppress(RedisUnavailableError), self._app.link.reaching():
+            if model := served.find(self._app.link.router.cluster(), manifest.model.name):
+                manifest.model = sameness.same_model(manifest.model, model, self._plan)
         schema = tables.common_schema([self._checkpoint.schema, done.table.schema])
         if schema != self._checkpoint.schema:
             self._to.require_fit(schema)
@@ -186,21 +177,19 @@ class _Run:
         self._checkpoint.save(manifest)
         self._count(counts)
         self._draft.catch_up()
+        if 2 * len(done.failures) < len(done.table) - done.empty:
+            self._last_sound = counts
 
-    def _require_same_model(self, manifest: Manifest) -> None:
-        link, model = self._app.link, None
-        with suppress(RedisUnavailableError), link.reaching():
-            model = served.find(link.router.cluster(), manifest.model.name)
-        if model and not manifest.model.covers(model):
-            raise self._changed(f"the model was {manifest.model}, and is now {model}")
-
-    def _require_hope(self, counts: Counts, last: Outcome | None) -> None:
-        """The section that spends the budget is not committed: its cause may be mended."""
+    def _require_hope(self, manifest: Manifest, counts: Counts, last: Outcome | None) -> None:
+        """The run of failures that spends the budget is not kept, as its cause may be mended."""
         tried = counts.rows - counts.empty
         if not self._budget.is_spent(counts.failed, tried, is_end=last is None):
             return
         parts = chain(self._checkpoint.tables(), [last.table] if last else [])
         self._to.write_errors(parts)
+        self._draft.close()
+        self._checkpoint.roll_back(replace(manifest, counts=self._last_sound))
+        self._count(self._last_sound)
         example = (
             f" Row {last.failures[-1].row}: {last.failures[-1].cause}"
             if last and last.failures

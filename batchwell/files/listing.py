@@ -34,6 +34,7 @@ class Listing:
         self, plan: Plan, output: Place, roots: Roots | None, note: Callable[[str], None]
     ) -> None:
         self._plan, self._roots, self._output = plan, roots, output
+        self._output_paths = (f"{output.path}/", f"{Place.at(plan.output).path}/")
         places = list(map(Place.at, plan.input))
         if len({(type(place.fs), place.path[:1] == "/") for place in places}) > 1:
             raise InputError("The inputs must all be on one kind of storage.")
@@ -53,7 +54,8 @@ class Listing:
         is_cheap = self.folder.is_local and not self.has_file_rows and self._plan.limit is None
         digest = hashlib.sha256()
         for entry in self.entries:
-            name, stamp = "" if self.is_one_file else self.name(entry), entry.stamp
+            name, stamp = self.name(entry), entry.stamp
+            name = suffix_of(name) if self.is_one_file else name  # Only that decides its rows.
             if is_cheap:
                 with self.folder.with_path(entry.path).reader() as file:
                     stamp = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
@@ -62,17 +64,18 @@ class Listing:
 
     def require_unchanged(self, entry: Entry) -> None:
         place = self.folder.with_path(entry.path)
-        if _entry(entry.path, place.info() or {}).size != entry.size:
+        if _entry(entry.path, place.info() or {}) != entry:
             raise InputError(f"{place} changed while it was being read.")
 
     def _entries(self, place: Place) -> Iterator[Entry]:
         self._admit(place)
+        real = os.path.realpath(place.path) if place.is_local else place.location
+        if f"{real}/".startswith(f"{self._output.location}/"):
+            raise InputError(f"{place} is both the input and the output. Name another output.")
         info = place.info()
         if info and info["type"] != "directory":
             if info["type"] != "file":
                 raise InputError(f"{place} is not a file. To read a pipe, give - and pipe it in.")
-            if place.location == self._output.location:
-                raise InputError(f"{place} is both the input and the output.")
             self._folders.append(place.parent.path)
             yield _entry(place.path, info)
             return
@@ -85,6 +88,10 @@ class Listing:
         self._folders.append(folder.path)
         with place.reaching("list"):
             found = (place.fs.find if info else place.fs.glob)(place.path, detail=True)
+        if any("/_delta_log/" in path for path in found):
+            raise InputError(
+                f"{place} is a Delta table, with old rows in its files. Export it first."
+            )
         paths = [path for path in found if self._is_wanted(path, found[path], folder)]
         if not paths:
             raise InputError(
@@ -97,7 +104,7 @@ class Listing:
     def _is_wanted(self, path: str, info: Info, folder: Place) -> bool:
         parts = PurePosixPath(path.removeprefix(folder.path)).parts
         is_litter = any(p.startswith(_LITTER_STARTS) or p.endswith(_LITTER_ENDS) for p in parts)
-        is_output = f"{path}/".startswith(f"{self._output.path}/")
+        is_output = f"{path}/".startswith(self._output_paths)
         is_file = info["type"] != "directory" and not path.endswith("/")
         return is_file and not is_litter and not is_output
 
@@ -121,7 +128,8 @@ class Listing:
             if len(others) == len(entries):
                 continue
             example = others and self.name(others[0])
-            if len(others) > max(len(entries) // 2, 3):
+            rivals = sum(suffix_of(entry.path) in TABLES for entry in others)
+            if len(others) > max(len(entries) // 2, 3) or rivals >= len(entries) - len(others):
                 raise InputError(
                     f"The input has a few {kind} among other files, such as {example}. "
                     "Choose with a pattern such as '*.txt', or give --format."

@@ -1,6 +1,6 @@
 """What made an output, and how much of it there is. While a job runs, this is its checkpoint."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import msgspec
 
@@ -25,10 +25,6 @@ class Model(msgspec.Struct):
     def __str__(self) -> str:
         precision = f", {' and '.join(self.precisions)}" if self.precisions else ""
         return f"{self.name} (revision {self.revision}{precision})"
-
-    def covers(self, other: Self) -> bool:
-        is_same = (self.name, self.revision) == (other.name, other.revision)
-        return is_same and set(other.precisions) <= set(self.precisions)
 
 
 class Counts(msgspec.Struct):

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 import pyarrow as pa
 
 from batchwell import batches
@@ -66,16 +65,11 @@ def schema_before_any(kept: pa.Schema) -> pa.Schema:
 
 
 def _spread(values: batches.Batch, places: batches.Indices | list[int], rows: int) -> pa.Array:
-    """Each value at its place, and nulls between them."""
     try:
         column = cells.column(values)
     except (pa.ArrowException, TypeError, ValueError) as error:
         raise PredictorError(f"The model's outputs do not fit a table: {error}") from None
-    if len(places) == rows:
-        return column
-    indices = np.full(rows, -1)
-    indices[places] = np.arange(len(places))
-    return column.take(pa.array(indices, mask=indices < 0))
+    return cells.spread(column, places, rows)
 
 
 def _shown(label: pa.Array) -> str | None:

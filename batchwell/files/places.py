@@ -183,8 +183,10 @@ def absolute(location: str) -> str:
     """The same place from any working directory. A last "/" stays, as it asks for a folder."""
     if not is_local(location):
         return location
-    path = os.path.normpath(Path(location.removeprefix("file://")).expanduser().absolute())
-    return path + "/" * location.endswith("/")
+    path = Path(location.removeprefix("file://")).expanduser().absolute()
+    if ".." in path.parts:
+        path = path.resolve()  # After a link, ".." is not the folder that the path shows.
+    return str(path) + "/" * location.endswith("/")
 
 
 def shown(location: str) -> str:

@@ -43,6 +43,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     delimiter: Annotated[str, Meta(min_length=1, max_length=1)] | None = None
     header_line: _Count | None = None
     quotes: bool | None = None
+    backslash_quotes: bool = False
+    keep_blank_rows: bool = False
     sheet: str | None = None
     paths: bool = False
     by_reference: bool = False

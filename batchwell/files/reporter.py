@@ -18,6 +18,7 @@ OnProgress = Callable[[JobReport], object]
 _EVERY_S = 0.5
 _RATE_OVER_S = 30.0
 _MAX_NOTES = 20
+_LOCK_S = 4
 
 
 class Reporter:
@@ -28,6 +29,7 @@ class Reporter:
         self._driver = uuid4().hex
         self._samples: deque[tuple[float, int]] = deque(maxlen=int(_RATE_OVER_S / _EVERY_S))
         self._started: float | None = None
+        self._locked: str | None = None
         self._stop: BaseException | None = None
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._keep_telling, name="reporter", daemon=True)
@@ -60,6 +62,17 @@ class Reporter:
         """`refresh` brings the report up to date."""
         self._samples.append((time.monotonic(), self.report.resumed))
         self.report.state, self._started, self._refresh = "running", self._samples[0][0], refresh
+
+    def lock(self, output: str) -> bool:
+        """Hold it while the job runs. The lock of a job that has died is waited out."""
+        gives_up = time.monotonic() + _LOCK_S + 1
+        with self._link.reaching():
+            while not self._link.reports.lock(output, self._driver, _LOCK_S):
+                if time.monotonic() > gives_up:
+                    return False
+                time.sleep(_EVERY_S)
+        self._locked = output
+        return True
 
     def note(self, text: str) -> None:
         if text not in self.report.notes and len(self.report.notes) < _MAX_NOTES:
@@ -94,5 +107,8 @@ class Reporter:
         with self._link.reaching():
             ttl = self._link.router.cluster().terms.retention_s
             is_wanted = self._link.reports.publish(self.report, self._driver, ttl, takes_over)
+            if self._locked:
+                seconds = 0 if self._is_over.is_set() else _LOCK_S
+                is_wanted &= self._link.reports.lock(self._locked, self._driver, seconds)
         if not (is_wanted or self._is_over.is_set()):
             raise CancelledError(f"{self.report.id} was cancelled, or another run took it over.")

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from batchwell.errors import InputError, StorageError
+from batchwell.errors import BatchwellError, InputError
 from batchwell.files import columns, tables
 from batchwell.files.listing import Listing
 from batchwell.files.places import Place
@@ -23,10 +23,16 @@ Pieces = Generator[pa.Table, None, None]
 
 class Source:
     def __init__(
-        self, plan: Plan, output: Place, roots: Roots | None, note: Callable[[str], None]
+        self,
+        plan: Plan,
+        output: Place,
+        roots: Roots | None,
+        note: Callable[[str], None],
+        check: Callable[[], None],
     ) -> None:
+        """`check` is called while standard input is silent, and may raise."""
         self._plan, self._note = plan, note
-        self._input = Stdin() if plan.input == [STDIN] else Listing(plan, output, roots, note)
+        self._input = Stdin(check) if plan.input == [STDIN] else Listing(plan, output, roots, note)
         self._fingerprint: str | None = None
         self._spellings: dict[str, str] = {}
         self._rows_read = 0
@@ -111,7 +117,8 @@ def _with_partition(piece: pa.Table, name: str) -> pa.Table:
     for folder in name.split("/")[:-1]:
         column, _, value = map(unquote, folder.partition("="))
         if value and column not in piece.column_names:
-            piece = piece.append_column(column, pa.repeat(value, len(piece)))
+            text = None if value == "__HIVE_DEFAULT_PARTITION__" else value
+            piece = piece.append_column(column, pa.repeat(pa.scalar(text, pa.string()), len(piece)))
     return piece
 
 
@@ -120,10 +127,10 @@ def _naming(name: str) -> Iterator[None]:
     """Readers speak of "it". Their libraries raise anything at all for a damaged file."""
     try:
         yield
-    except StorageError:
-        raise
     except InputError as error:
         raise type(error)(f"{name}: {error}") from None
+    except BatchwellError:
+        raise
     except Exception as error:
         cause = f"{type(error).__name__}: {str(error).strip()[:200]}"
         raise InputError(

@@ -17,7 +17,8 @@ def as_json(column: pa.Array) -> pa.Array:
     """Each value's JSON. Null stays null, and a float that is not finite becomes it."""
     kind = column.type
     if kind in (cells.JSON, cells.NUMBERS):
-        return column.storage
+        # Another program's JSON may be indented.
+        return pc.replace_substring_regex(column.storage, "[\r\n]", " ")
     if pa.types.is_integer(kind) or pa.types.is_decimal(kind):
         return column.cast(pa.string())
     if kind in (pa.float32(), pa.float16()):
@@ -26,13 +27,12 @@ def as_json(column: pa.Array) -> pa.Array:
         return pc.if_else(pc.is_finite(column), column.cast(pa.string()), None)
     if cells.is_list(kind):
         items = as_json(cells.plain(column.flatten())).fill_null("null")
-        ends = pc.cumulative_sum(column.value_lengths().fill_null(0).cast(pa.int32()))
-        offsets = pa.concat_arrays([pa.array([0], pa.int32()), ends])
-        joined = pc.binary_join(pa.ListArray.from_arrays(offsets, items), ",")
+        joined = pc.binary_join(cells.lists(items, column.value_lengths()), ",")
         return pc.if_else(column.is_valid(), _joined("[", joined, "]"), None)
     if pa.types.is_struct(kind):
         return pc.if_else(column.is_valid(), as_objects(kind.names, column.flatten()), None)
-    values = (_as_iso(column) if pa.types.is_timestamp(kind) else column).to_pylist()
+    is_moment = pa.types.is_timestamp(kind) or pa.types.is_date(kind) or pa.types.is_time(kind)
+    values = (_as_iso(column) if is_moment else column).to_pylist()
     return pa.array([None if value is None else _encode(value) for value in values], pa.string())
 
 
@@ -68,9 +68,9 @@ def defused(column: pa.Array) -> pa.Array:
     return pc.if_else(is_formula, _joined("'", column), column)
 
 
-def _as_iso(timestamps: pa.Array) -> pa.Array:
-    """By Arrow, as Python's datetime has no nanoseconds."""
-    return pc.replace_substring(timestamps.cast(pa.string()), " ", "T")
+def _as_iso(moments: pa.Array) -> pa.Array:
+    """By Arrow, as Python's own have no nanoseconds."""
+    return pc.replace_substring(moments.cast(pa.string()), " ", "T", max_replacements=1)
 
 
 def _joined(*parts: pa.Array | str) -> pa.Array:

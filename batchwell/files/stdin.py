@@ -2,20 +2,25 @@
 
 import hashlib
 import io
+import os
+import select
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any, BinaryIO
 
 from batchwell.errors import InputError
 from batchwell.files.readers.file import Chained
 
 _BLOCK_BYTES = 2**20
+_LOOK_EVERY_S = 0.5
 
 
 class Stdin(io.RawIOBase):
-    def __init__(self) -> None:
+    def __init__(self, check: Callable[[], None]) -> None:
         if sys.stdin is None or sys.stdin.isatty():
             raise InputError("The input is -, but nothing is piped in.")
+        self._check = check
         self._digest, self._size = hashlib.sha256(), 0
         self._read_ahead: BinaryIO = io.BytesIO()
 
@@ -35,7 +40,9 @@ class Stdin(io.RawIOBase):
         return io.BufferedReader(Chained(self._read_ahead, self))
 
     def readinto(self, buffer: Any) -> int:
-        size = sys.stdin.buffer.readinto(buffer)  # type: ignore[union-attr]
+        while not select.select([sys.stdin], [], [], _LOOK_EVERY_S)[0]:
+            self._check()
+        size = os.readv(sys.stdin.fileno(), [buffer])
         self._digest.update(memoryview(buffer)[:size])
         self._size += size
         return size

@@ -1,12 +1,13 @@
-"""Rows on their way through a file job, as Arrow tables."""
+"""Rows on their way through a file job, as Arrow tables, and one schema for tables that differ."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
-from batchwell.errors import LimitError
+from batchwell.errors import InputError, LimitError
 from batchwell.files import cells
 
 OWN = "batchwell:"
@@ -16,6 +17,14 @@ FAULT = f"{OWN}fault"
 
 MAX_COLUMNS = 2**14
 
+_FAMILIES = (
+    cells.is_text,
+    cells.is_bytes,
+    pa.types.is_floating,
+    pa.types.is_decimal,
+    pa.types.is_timestamp,
+    lambda kind: pa.types.is_integer(kind) and kind != pa.uint64(),
+)
 _NOT_TEXT = "It has bytes or escapes that are not valid text. Check the file's --encoding."
 
 
@@ -59,21 +68,54 @@ def require_few(columns: int) -> None:
         raise LimitError(f"it has more than {MAX_COLUMNS:,} columns.")
 
 
+def empty(schema: pa.Schema) -> pa.Table:
+    """Arrow's own `empty_table` cannot make nested extension types."""
+    return pa.table([pa.nulls(0, kind) for kind in schema.types], schema)
+
+
 def common_schema(schemas: Iterable[pa.Schema]) -> pa.Schema:
     kinds: dict[str, pa.DataType] = {}
     for schema in schemas:
         for field in schema:
-            kinds[field.name] = cells.common(kinds.get(field.name, field.type), field.type)
+            kinds[field.name] = _common(kinds.get(field.name, field.type), field.type)
     return pa.schema(kinds)
+
+
+def _common(first: pa.DataType, second: pa.DataType) -> pa.DataType:
+    """A type that holds the values of both."""
+    both = (first, second)
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if all(map(pa.types.is_struct, both)) and set(first.names) == set(second.names):
+        return pa.struct({f.name: _common(f.type, second.field(f.name).type) for f in first})
+    if all(map(cells.is_list, both)):
+        size, *other_sizes = {getattr(kind, "list_size", -1) for kind in both}
+        return pa.list_(_common(first.value_type, second.value_type), -1 if other_sizes else size)
+    if any(all(map(is_kin, both)) for is_kin in _FAMILIES):
+        with suppress(pa.ArrowException):
+            schemas = [pa.schema([("", kind)]) for kind in both]
+            return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+    is_numeric = all(cells.is_number(cells.stored(kind)) for kind in both)
+    return cells.NUMBERS if is_numeric else cells.JSON
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
     """Columns that the table lacks are null."""
     if table.schema == schema:
         return table
-    names, nothing = set(table.column_names), pa.nulls(len(table))
-    found = (table[field.name] if field.name in names else nothing for field in schema)
-    return pa.table(list(map(cells.convert, found, schema.types)), schema)
+    names, columns = set(table.column_names), []
+    for name, kind in zip(schema.names, schema.types, strict=True):
+        column = table[name] if name in names else pa.nulls(len(table))
+        try:
+            columns.append(cells.convert(column, kind))
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise InputError(
+                f"Column {name.removeprefix(OWN)!r} is {column.type} in some rows, and must be "
+                f"{kind} for others: {error}. Give it one type, or leave it out with --keep."
+            ) from None
+    return pa.table(columns, schema)
 
 
 def join(tables: Sequence[pa.Table]) -> pa.Table:

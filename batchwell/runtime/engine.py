@@ -17,6 +17,7 @@ from batchwell.errors import (
     DeadlineError,
     InputError,
     PredictorError,
+    StorageError,
     WireError,
 )
 from batchwell.runtime.calls import Calls, is_out_of_memory
@@ -118,7 +119,7 @@ class Engine:
         try:
             yield places, *self._calls.prepare(work, batch, places)
             return
-        except OutputError:
+        except (OutputError, StorageError):  # No one row is to blame.
             raise
         except Exception as error:
             if len(places) == 1:

@@ -6,6 +6,7 @@ batchwell:file:<id>        hash    expires after the retention time, counted fro
     driver     text    the one process whose reports count
     cancel     1       someone has asked it to stop
 batchwell:sections:<id>    set     the ids of its jobs that may be in Redis; expires likewise
+batchwell:writer:<output>  text    the driver that writes to an object store; expires in seconds
 batchwell:files            set     the ids of file jobs; expires with the newest
 """
 
@@ -42,6 +43,14 @@ redis.call('SADD', index, id)
 redis.call('EXPIRE', job, ttl)
 redis.call('EXPIRE', index, ttl)
 return 1 - redis.call('HEXISTS', job, 'cancel')
+"""
+
+_LOCK = """
+local lock, driver, seconds = key('batchwell:writer:' .. ARGV[1]), ARGV[2], ARGV[3]
+if (redis.call('GET', lock) or driver) ~= driver then return 0 end
+redis.call('DEL', lock)
+if seconds ~= '0' then redis.call('SET', lock, driver, 'EX', seconds) end
+return 1
 """
 
 _ASK_TO_STOP = """
@@ -86,12 +95,20 @@ class Reports:
     def __init__(self, server: Server) -> None:
         self._server = server
         self._publish = server.script(_PUBLISH)
-        self.ask_to_stop = server.script(_ASK_TO_STOP)
+        self._lock = server.script(_LOCK)
+        self._ask_to_stop = server.script(_ASK_TO_STOP)
 
     def publish(self, report: JobReport, driver: str, ttl: int, takes_over: bool = False) -> bool:
         """False if this driver should stop."""
         encoded = msgspec.json.encode(report)
         return bool(self._publish(report.id, encoded, driver, int(takes_over), ttl))
+
+    def lock(self, output: str, driver: str, seconds: int) -> bool:
+        """Take or renew the lock, or give it up with 0. False if another driver has it."""
+        return bool(self._lock(output, driver, seconds))
+
+    def ask_to_stop(self, id: str) -> None:
+        self._ask_to_stop(id)
 
     def get(self, id: str) -> JobReport | None:
         clock, (encoded, seen, cancel) = self._server.in_one_trip(

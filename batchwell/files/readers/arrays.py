@@ -78,4 +78,5 @@ def _tables(arrays: list[_Array], file: File) -> Iterator[pa.Table]:
     file.rows = arrays[0].rows
     size = min(PIECE_ROWS, PIECE_BYTES // (1 + sum(array.row_bytes for array in arrays)) + 1)
     for pieces in zip(*(array.pieces(size) for array in arrays), strict=True):
-        yield pa.table({name: column for piece in pieces for name, column in piece.items()})
+        names = [name for piece in pieces for name in piece]
+        yield pa.table([column for piece in pieces for column in piece.values()], names)

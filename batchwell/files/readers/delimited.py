@@ -21,7 +21,7 @@ _DELIMITERS = ",;\t|"
 # For a file of one column, in which a comma is a comma. No decoder here makes this character.
 _NO_DELIMITER = "\ud800"
 _EXCELS_HINT = re.compile(r'"?sep=(.)"?\1*[\r\n]', re.IGNORECASE)
-_NO_QUOTES = "If the file does not quote its cells, give --no-quotes."
+_NO_QUOTES = 'If no cell is quoted, give --no-quotes; if a quote is \\", give --backslash-quotes.'
 
 
 class Dialect(NamedTuple):
@@ -29,9 +29,12 @@ class Dialect(NamedTuple):
     has_quotes: bool = True
     is_padded: bool = False
     """A space follows each delimiter."""
+    has_backslashes: bool = False
 
     def parse(self, lines: Iterable[str]) -> Any:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        if self.has_backslashes:
+            lines = map(_without_backslashes, lines)
         return csv.reader(
             lines,
             delimiter=self.delimiter,
@@ -39,6 +42,10 @@ class Dialect(NamedTuple):
             skipinitialspace=self.is_padded,
             strict=True,
         )
+
+
+def _without_backslashes(line: str) -> str:
+    return re.sub(r'\\([\\"])', lambda found: found[1].replace('"', '""'), line)
 
 
 class Sample(NamedTuple):
@@ -56,22 +63,32 @@ class Sample(NamedTuple):
 def read(file: File) -> Iterator[pa.Table]:
     sample = _sniff(file)
     dialect, found = sample.dialect, header.find(sample.rows, file.plan, file.note)
-    grid = Grid(found.names, file.note, "Quote the cells that hold the delimiter.")
+    grid = Grid(found.names, file, "Quote the cells that hold the delimiter.")
     blocks = file.text.whole_lines()
     lines = _Lines(blocks)
     records = dialect.parse(lines)
+    # Between two texts' own quotes, the rows of a TSV that quotes nothing would pass for one cell.
+    doubts_quotes = dialect.delimiter == "\t" and file.plan.quotes is None
     for block in blocks:
         table = None
-        if lines.count >= found.line and not dialect.is_padded:
+        if lines.count >= found.line and not (dialect.is_padded or dialect.has_backslashes):
             table = regular_csv.parse(block, found.names, dialect.delimiter, dialect.has_quotes)
-        if table is not None:
+        if table is not None and not (doubts_quotes and len(table) < _count_lines(block)):
             lines.count += _count_lines(block)
             yield table
             continue
         lines.waiting.extend(split_lines(block))
         while lines.waiting:
-            blocks_read = file.text.blocks_read
-            _read_record(records, lines, grid, found.line)
+            blocks_read, line = file.text.blocks_read, lines.count + 1
+            cells = _record(records, lines)
+            if line <= found.line:
+                continue
+            if cells is None:
+                grid.add_fault(f"Line {line} has a stray quote. {_NO_QUOTES}")
+            else:
+                if doubts_quotes and lines.count > line:
+                    _refuse_swallowed_rows(cells, line, lines.count)
+                grid.add(cells, line)
             if file.text.blocks_read != blocks_read:
                 yield grid.take()
         yield grid.take()
@@ -95,21 +112,24 @@ class _Lines:
         return self.waiting.popleft()
 
 
-def _read_record(records: Iterator[list[str]], lines: _Lines, grid: Grid, header_line: int) -> None:
+def _record(records: Iterator[list[str]], lines: _Lines) -> list[str] | None:
+    """None for a line with a stray quote."""
     line = lines.count + 1
     try:
-        cells = next(records)
+        return next(records)
     except csv.Error as error:
-        if lines.count > line or "end of data" in str(error):
-            # Nothing tells where the rows after this one begin.
-            raise InputError(
-                f"a quote on line {line} is not closed ({error}). {_NO_QUOTES}"
-            ) from None
-        if line > header_line:
-            grid.add_fault(f"Line {line} has a stray quote. {_NO_QUOTES}")
-    else:
-        if line > header_line:
-            grid.add(cells, line)
+        if lines.count == line and "end of data" not in str(error):
+            return None
+        # Nothing tells where the rows after this one begin.
+        raise InputError(f"a quote on line {line} is not closed ({error}). {_NO_QUOTES}") from None
+
+
+def _refuse_swallowed_rows(cells: list[str], first: int, last: int) -> None:
+    if all(line.count("\t") == len(cells) - 1 for line in split_lines("\t".join(cells))):
+        raise InputError(
+            f"lines {first} to {last} could be one row with a quoted cell, or a row each. "
+            "Give --quotes or --no-quotes."
+        )
 
 
 def _count_lines(block: str) -> int:
@@ -153,7 +173,9 @@ def _evenest(samples: list[Sample], file: File) -> Sample:
 
 
 def _sample(head: str, delimiter: str, plan: Plan) -> Sample:
-    sample = _parsed(head, Dialect(delimiter, plan.quotes is not False))
+    sample = _parsed(
+        head, Dialect(delimiter, plan.quotes is not False, False, plan.backslash_quotes)
+    )
     starts = [cell[0] for row in sample.rows for cell in row.cells[1:] if cell]
     if delimiter != "\t" and starts[:1] == [" "] and starts.count(" ") > 0.8 * len(starts):
         sample = _parsed(head, sample.dialect._replace(is_padded=True))

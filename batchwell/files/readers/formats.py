@@ -73,8 +73,10 @@ def _by_text(file: File) -> str:
     if plan.delimiter or plan.header_line is not None:
         return "csv"
     samples = delimited.samples(file)
-    if any(header.with_asked_names(sample.rows, plan) for sample in samples):
-        return "csv"
+    for sample in samples:
+        row = header.with_asked_names(sample.rows, plan)
+        if row and (row.line == 1 or row.span > 1):
+            return "csv"
     for sample in samples:
         if sample.evenness < 0.9 or len(sample.rows) < 2 or sample.dialect.is_padded:
             continue

@@ -1,15 +1,17 @@
 """Collects the rows of cells under a header, where some rows are blank, short or too long."""
 
-from collections.abc import Callable
-
 import pyarrow as pa
 
 from batchwell.files import tables
+from batchwell.files.readers.file import File
+
+_BLANKS = "Blank rows were skipped. If they stand for nulls, give --keep-blank-rows."
 
 
 class Grid:
-    def __init__(self, names: list[str], note: Callable[[str], None], advice: str) -> None:
-        self._names, self._note, self._advice = names, note, advice
+    def __init__(self, names: list[str], file: File, advice: str) -> None:
+        self._names, self._note, self._advice = names, file.note, advice
+        self._keeps_blanks = file.plan.keep_blank_rows
         self.rows: list[list[str]] = []
         self._faults: dict[int, str] = {}
         self._has_short_row = False
@@ -21,6 +23,10 @@ class Grid:
             return
         # In a file of one column, "" is the way to write an empty cell.
         if not "".join(cells).strip() and not len(cells) == width == 1:
+            if self._keeps_blanks:
+                self.rows.append([""] * width)
+            elif len(cells) == width or width == 1:
+                self._note(_BLANKS)
             return
         if "".join(cells[width:]).strip():
             fault = f"Line {line} has {len(cells)} cells, and the header {width}. {self._advice}"

@@ -80,23 +80,34 @@ def _usual_span(sample: Sequence[Row]) -> int:
 
 def _likely(sample: Sequence[Row]) -> Row:
     first, span = sample[0], _usual_span(sample)
-    if usual_names(first) and (first.span > 1 or span == 1):
-        return first
-    row = next((row for row in sample[:_MAX_TITLE_ROWS] if row.span >= span), first)
-    if usual_names(row):
-        return row
+    is_named = usual_names(first) and (first.span > 1 or span == 1)
+    row = (
+        first if is_named else next((r for r in sample[:_MAX_TITLE_ROWS] if r.span >= span), first)
+    )
     below = [other for other in sample if other.line > row.line]
-    # A title may be as wide as the table. Then only a gap, or the names under it, give it away.
-    for above, other in pairwise([row, *below[:4]]):
-        has_gap = other.line > above.last_line + 1
-        is_named = usual_names(other) > (0 if has_gap or span == 1 else 1)
-        if is_named and other.span >= span and not _looks_like_data(other, below):
-            return other
+    looks_like_data = _looks_like_data(row, below)
+    if usual_names(Row(row.line, row.cells[:1]) if looks_like_data else row):
+        return row
+    if under_title := _under_wide_title(row, below, span):
+        return under_title
     if span == 1 and below and below[0].line > row.last_line + 1:
         raise _ambiguous(row, "a header or a title")
-    if _looks_like_data(row, below) or (row is not first and row.cells[-1].startswith(" ")):
+    if looks_like_data or (row is not first and row.cells[-1].startswith(" ")):
         raise _ambiguous(row, "a header or a row")
     return row
+
+
+def _under_wide_title(row: Row, below: Sequence[Row], span: int) -> Row | None:
+    """A title that is as wide as the table shows only by its words, and the names under it."""
+    for above, other in pairwise([row, *below[:4]]):
+        has_gap = other.line > above.last_line + 1
+        if not (has_gap or " " in ",".join(above.cells).strip()):
+            return None
+        if usual_names(other) and other.span >= span and not _looks_like_data(other, below):
+            if has_gap or span == 1:
+                return other
+            raise _ambiguous(row, "a header or a title")
+    return None
 
 
 def _looks_like_data(row: Row, below: Sequence[Row]) -> bool:

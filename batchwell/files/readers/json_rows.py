@@ -17,6 +17,7 @@ from batchwell.files.text import MAX_ROW_CHARACTERS, Text, split_lines
 _BETWEEN = re.compile(r"[\s,]*")
 # A value that ends this near the end of what has been read may go on: 1.5 could be 1.5e3.
 _MARGIN = 32
+_MAX_ABSENT_KEYS = 1000
 
 _quickly = msgspec.json.Decoder().decode
 # Python's own parser also reads the NaN that Python writes, and tabs within texts.
@@ -37,24 +38,28 @@ def read(file: File) -> Iterator[pa.Table]:
     if not text.head.strip():
         raise InputError("it is empty.")
     rows: list[Any] = []
+    spellings: dict[str, str] = {}
     blocks_read, count = 1, 0
     for count, row in enumerate(_lines(text) if _has_a_value_a_line(file) else _Values(text), 1):
         rows.append(row)
         if text.blocks_read != blocks_read and count > 1:
             blocks_read = text.blocks_read
-            yield _table(rows)
+            yield _table(rows, spellings)
             rows = []
     if file.suffix == ".json" and count == 1 and text.head.lstrip().startswith("{"):
         _refuse_wrapper(rows[0], file)
-    yield _table(rows)
+    yield _table(rows, spellings)
 
 
 def _has_a_value_a_line(file: File) -> bool:
     first, *rest = [line.strip() for line in split_lines(file.text.head) if line.strip()]
     if first.startswith("["):
-        return bool(rest) and not isinstance(_parsed(first, 1), _Fault)
-    # An indented object's first line ends in an opening bracket or a comma.
-    return not first.endswith(("{", "[", ","))
+        is_whole = not isinstance(_parsed(first, 1), _Fault)
+        return is_whole and (bool(rest) or file.plan.format == "jsonl")
+    # An indented object's first line ends in an opening bracket or a comma, and its next is a key.
+    return not first.endswith(("{", "[", ",")) or (
+        first[-1] == "," and "".join(rest[:1])[:1] == "{"
+    )
 
 
 def _lines(text: Text) -> Iterator[Any]:
@@ -131,15 +136,20 @@ def _refuse_wrapper(row: Any, file: File) -> None:
         )
 
 
-def _table(rows: list[Any]) -> pa.Table:
+def _table(rows: list[Any], spellings: dict[str, str]) -> pa.Table:
+    """With a column for every key so far, which `spellings` holds in its first form."""
     faults: dict[int, str] = {}
     if set(map(type, rows)) - {dict}:
         faults = {at: row.cause for at, row in enumerate(rows) if isinstance(row, _Fault)}
         rows = list(map(_as_object, rows))
-    names = dict.fromkeys(chain.from_iterable(rows))
+    names = dict.fromkeys(chain(spellings.values(), chain.from_iterable(rows)))
     tables.require_few(len(names))
+    if len(names) > _MAX_ABSENT_KEYS + max(map(len, rows), default=len(names)):
+        raise LimitError(
+            f"its rows have {len(names):,} different keys, and each key is a column. "
+            "Put the ones that vary in an object of their own."
+        )
     found: dict[str, list[Any]] = {}
-    spellings: dict[str, str] = {}
     for name in names:
         first = spellings.setdefault(columns.key(name), name)
         if first != name and not any(name in row and first in row for row in rows):

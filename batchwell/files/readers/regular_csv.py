@@ -30,7 +30,10 @@ def parse(block: str, names: list[str], delimiter: str, has_quotes: bool) -> pa.
                 column_names=names, use_threads=False, block_size=len(data) + 1
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=delimiter, quote_char=has_quotes and '"', newlines_in_values=True
+                delimiter=delimiter,
+                quote_char=has_quotes and '"',
+                newlines_in_values=True,
+                ignore_empty_lines=False,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False, column_types=dict.fromkeys(names, pa.string())
@@ -38,7 +41,7 @@ def parse(block: str, names: list[str], delimiter: str, has_quotes: bool) -> pa.
         )
     except (UnicodeError, pa.ArrowInvalid):
         return None
-    return table if len(names) == 1 or not _has_blank_row(table) else None
+    return None if _has_blank_row(table) else table
 
 
 def _quotes_whole_cells(data: bytes, delimiter: str) -> bool:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from openpyxl.utils.escape import unescape
 
 from batchwell.errors import InputError, suggest
-from batchwell.files import columns
+from batchwell.files import columns, tables
 from batchwell.files.readers import header
 from batchwell.files.readers.file import File
 from batchwell.files.readers.grid import Grid
@@ -33,11 +33,14 @@ def read(file: File) -> Iterator[pa.Table]:
     rows = _rows(sheet)
     sample = list(islice(rows, header.SAMPLE_ROWS))
     found = header.find(sample, file.plan, file.note)
-    grid = Grid(found.names, file.note, "Give that column a name.")
+    grid = Grid(found.names, file, "Give that column a name.")
+    last_line = found.line
     for line, cells in chain(sample, rows):
-        if line > found.line:
-            grid.add(cells + [""] * (len(found.names) - len(cells)), line)
-        if len(grid.rows) == _PIECE_ROWS:
+        for number in range(last_line + 1, line + 1):
+            filled = cells if number == line else []
+            grid.add(filled and filled + [""] * (len(found.names) - len(filled)), number)
+        last_line = max(line, last_line)
+        if len(grid.rows) >= _PIECE_ROWS:
             yield grid.take()
     yield grid.take()
 
@@ -74,7 +77,7 @@ def _text(cell: Any) -> str:
         case None:
             return ""
         case str():
-            return unescape(value)
+            return tables.mended(unescape(value)) if "_x" in value else value
         case bool():
             return str(value).upper()
         case datetime.datetime() if value.time() == datetime.time():
