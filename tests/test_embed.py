@@ -65,6 +65,19 @@ def test_the_main_job_needs_no_config(site, reference):
         site.client.infer(["text", None], timeout=60)
 
 
+def test_a_file_job_takes_a_model_by_its_folder_and_records_it(site, folder, reference):
+    (site.folder / "in.json").write_text(json.dumps(TEXTS))
+    done = site.run(
+        "batchwell", "run", "in.json", "-o", "out.npy", "--model", folder, "--private", timeout=300
+    )
+    assert "0 failed, 1 empty, 1 truncated" in done.stdout, done.stderr
+    assert lowest_cosine(np.load(site.folder / "out.npy")[1:], reference.encode(TEXTS[1:])) >= 0.999
+    model = json.loads((site.folder / "out.npy.manifest.json").read_text())["model"]
+    assert model["revision"] == sources.revision(folder) and model["precisions"]
+    edit(folder / "config.json", lambda config: config | {"edited": True})
+    assert model["revision"] != sources.revision(folder)
+
+
 @pytest.mark.parametrize(("name", "least"), [("fp32", 0.99999), ("bf16", 0.999), ("fp16", 0.999)])
 def test_each_precision_agrees_with_the_reference(folder, reference, name, least):
     assert lowest_cosine(embed(folder, precision=name), reference.encode(TEXTS)) >= least

@@ -89,10 +89,8 @@ class _Run:
         self._checkpoint.remove()
 
     def _lock(self) -> None:
-        place = self._to.place
-        while not (
-            (place.is_local or self._reporter.lock(str(place))) and self._checkpoint.try_lock()
-        ):
+        place, lock = self._to.place, self._reporter.lock
+        while not ((place.is_local or lock(str(place))) and self._checkpoint.try_lock()):
             # A frozen worker holds its lock on a detached job until it wakes, and finds it taken.
             if (found := self._checkpoint.load()) is None or found.job != self._report.id:
                 raise InputError(f"Another job is writing {place}. See `batchwell jobs`.")
@@ -190,11 +188,8 @@ class _Run:
         self._draft.close()
         self._checkpoint.roll_back(replace(manifest, counts=self._last_sound))
         self._count(self._last_sound)
-        example = (
-            f" Row {last.failures[-1].row}: {last.failures[-1].cause}"
-            if last and last.failures
-            else ""
-        )
+        failures = last.failures[-1:] if last else []
+        example = "".join(f" Row {failure.row}: {failure.cause}" for failure in failures)
         raise ErrorBudgetError(
             f"{counts.failed:,} of {tried:,} rows have failed, and --max-errors is {self._budget}. "
             f"They are listed in {self._to.errors}.{example}"
@@ -213,11 +208,8 @@ class _Run:
     def _count(self, counts: Counts) -> None:
         report = self._report
         report.committed, report.done = counts.rows, max(report.done, counts.rows)
-        report.failed, report.empty, report.truncated = (
-            counts.failed,
-            counts.empty,
-            counts.truncated,
-        )
+        report.failed, report.empty = counts.failed, counts.empty
+        report.truncated = counts.truncated
 
     def _refresh(self, feed: Feed, window: Window) -> None:
         """On the reporter's thread."""

@@ -46,7 +46,7 @@ class Pacing:
         step = min(step, step_bytes / self._row_bytes, self._trusted_rows * replicas)
         step = max(int(min(step, (self._window or step * SECTIONS**2) / SECTIONS**2)), 1)
         chunk = max(min(chunk, step // replicas), 1)
-        rows = min(
-            rows_left + step, SECTIONS * step, max(2 * _MAX_ROWS, SECTIONS * chunk * (replicas - 1))
-        )
+        # At the highest rates, only many replicas are worth a still larger window.
+        most = max(2 * _MAX_ROWS, SECTIONS * chunk * (replicas - 1))
+        rows = min(rows_left + step, SECTIONS * step, most)
         return Size(max(rows // chunk, 1) * chunk, int(SECTIONS * step_bytes), chunk)

@@ -1,8 +1,10 @@
 """A job's input as one stream of rows, whatever files it is in."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from typing import BinaryIO
 from urllib.parse import unquote
 
@@ -19,6 +21,8 @@ from batchwell.files.stdin import Stdin
 from batchwell.roots import Roots
 
 Pieces = Generator[pa.Table, None, None]
+
+_PIECES_AHEAD = 4
 
 
 class Source:
@@ -69,7 +73,7 @@ class Source:
         elif self._input.has_file_rows:
             yield from self._paths(self._input)
         else:
-            yield from self._tables(self._input)
+            yield from _ahead(self._tables(self._input))
         self.estimate = self._rows_read
 
     def _paths(self, listing: Listing) -> Pieces:
@@ -110,6 +114,18 @@ class Source:
         first = [self._spellings.setdefault(columns.key(name), name) for name in names]
         tables.require_few(len(self._spellings))
         return piece.rename_columns(first) if len(set(first)) == len(first) else piece
+
+
+def _ahead(pieces: Pieces) -> Pieces:
+    """Read on a thread, while the job waits for the disk or for Redis."""
+    with closing(pieces), ThreadPoolExecutor(1, "reader") as thread:
+        reads = deque(thread.submit(next, pieces, None) for _ in range(_PIECES_AHEAD))
+        try:
+            while (piece := reads.popleft().result()) is not None:
+                reads.append(thread.submit(next, pieces, None))
+                yield piece
+        finally:
+            thread.shutdown(cancel_futures=True)
 
 
 def _with_partition(piece: pa.Table, name: str) -> pa.Table:
