@@ -2,14 +2,16 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
+import msgspec
 from celery import states
 from celery.loaders.app import AppLoader
 
-from batchwell.broker import dispatch, job_list
+from batchwell import batches
+from batchwell.broker import dispatch, job_list, streaming
 from batchwell.broker.app import App
 from batchwell.broker.waiting import Meta, Wait
 from batchwell.broker.watch import Watch
@@ -42,6 +44,15 @@ class Job:
     async def aget(self, timeout: float | None = None) -> Any:
         return _outputs(await Wait(self._app, self._watch, timeout).in_asyncio())
 
+    def chunks(self, timeout: float | None = None) -> Iterator[tuple[int, Any]]:
+        """Each chunk's first row and its outputs, in order, as soon as it is done."""
+        is_yielded = False
+        for chunk in streaming.chunks(self._app, self._watch, timeout):
+            is_yielded = True
+            yield chunk
+        if not is_yielded or self.progress().state != "done":
+            yield 0, self.get(timeout)
+
     def cancel(self) -> bool:
         """Stop the work and free its rows. False if it had succeeded or failed already."""
         return self._app.backend.cancel(self.id)
@@ -71,11 +82,8 @@ class Client:
         partial: bool = False,
     ) -> Any:
         """The outputs for a batch of any size. Nothing stays in Redis, even after a timeout."""
-        job = self.submit(batch, model, params, queue=queue, partial=partial)
-        try:
+        with _discarding(self.submit(batch, model, params, queue=queue, partial=partial)) as job:
             return job.get(timeout)
-        finally:
-            _discard(job)
 
     async def ainfer(
         self,
@@ -108,6 +116,36 @@ class Client:
         """Send a batch without waiting. Its result is kept for the workers' `retention_s`."""
         id = dispatch.send(self._app, batch, model, params, partial, queue=queue, expires=expires)
         return Job(self._app, id)
+
+    def stream(
+        self,
+        batch: Any,
+        model: str | None = None,
+        params: _Params = None,
+        *,
+        timeout: float | None = None,
+        queue: str | None = None,
+    ) -> Generator[tuple[int, Any], None, None]:
+        """(row index, piece) as each is made. `timeout` is for the next. Closing it stops the work.
+
+        From a predictor with no `stream`, each row's output is its one piece.
+        """
+        app, batch = self._app, batches.as_batch(batch)
+        served, size = streaming.served(app, model, queue, timeout)
+        if not served.streams:
+            with _discarding(self.submit(batch, model, params, queue=queue)) as job:
+                for first_row, outputs in job.chunks(timeout):
+                    yield from enumerate(batches.rows(outputs), first_row)
+            return
+        for number, rows in enumerate(batches.split(batch, size)):
+            id = dispatch.send(app, rows, model, params, queue=queue, is_stream=True)
+            with _discarding(Job(app, id), is_stream=True) as job:
+                for row, piece in streaming.pieces(app, job._watch, timeout):
+                    yield number * size + row, piece
+
+    def signature(self, model: str | None = None, timeout: float | None = None) -> Any:
+        """An exported model's inputs and outputs, as a dict. None for any other model."""
+        return msgspec.to_builtins(streaming.served(self._app, model, None, timeout)[0].signature)
 
     def job(self, id: str) -> Job:
         """The job under an id from `submit` or `infer.delay`."""
@@ -178,7 +216,17 @@ def _outputs(meta: Meta) -> Any:
     return meta["result"]
 
 
-def _discard(job: Job) -> None:
+@contextmanager
+def _discarding(job: Job, is_stream: bool = False) -> Iterator[Job]:
+    try:
+        yield job
+    finally:
+        _discard(job, is_stream)
+
+
+def _discard(job: Job, is_stream: bool = False) -> None:
     # What is left expires, and the caller has a result or a better error.
-    with suppress(RedisUnavailableError):
+    with suppress(RedisUnavailableError), job._app.link.reaching():
         job.forget()
+        if is_stream:
+            job._app.link.streams.delete(job.id)

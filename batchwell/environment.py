@@ -8,7 +8,7 @@ from batchwell.address import DEFAULT_URL, SCHEMES, Address
 from batchwell.errors import ConfigError
 
 _PREFIX = "BATCHWELL_"
-_NAMES = ("CONFIG", "DEVICE", "REDIS_URL")
+_NAMES = ("CONFIG", "DEVICE", "MODEL_KEY", "MODEL_KEY_FILE", "REDIS_URL")
 
 ONLY_MODEL = "_BATCHWELL_ONLY_MODEL"
 """How `batchwell run` tells its private workers what to load. It is not for users."""

@@ -1,6 +1,8 @@
 """The class that users extend to serve their own model."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 
@@ -16,6 +18,9 @@ class Predictor(ABC):
     revision: str | None = None
     """Names the weights. A file job resumes only with the revision that it began with."""
 
+    source: Path
+    """Before `load`, if the config has a `source`: its folder or file, fetched and unsealed."""
+
     def load(self, device: str) -> None:  # noqa: B027
         """Load the model onto `device`, "cuda:0" or "cpu". Called once."""
 
@@ -26,6 +31,13 @@ class Predictor(ABC):
         The batch may hold rows from several callers, in any order. Leave the rows unchanged:
         after an error they are tried again in smaller batches.
         """
+
+    def stream(self, batch: Any, **params: Any) -> Iterator[tuple[int, Any]]:
+        """Yield (row index, piece) as each is made. Other calls run between two pieces."""
+        raise NotImplementedError
+
+    def check_params(self, **params: Any) -> None:  # noqa: B027
+        """Raise `InputError` to refuse a caller's parameters, before any row is touched."""
 
     def prepare(self, batch: Any, **params: Any) -> Any:
         """Turn each row into what `predict` takes: tokenise, decode, look up.

@@ -3,6 +3,7 @@
 import difflib
 import re
 import tomllib
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -12,12 +13,32 @@ from msgspec.structs import replace
 
 from batchwell import environment
 from batchwell.errors import ConfigError, UnknownModelError, suggest
+from batchwell.graph import Graph, Step, in_order
 
 DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_CHUNK_ROWS = 256
 
 # Each kind's predictor, by name: only a predictor process may import it.
-KINDS = {"embed": "batchwell.kinds.embed:Embedder"}
+KINDS = {
+    "embed": "batchwell.kinds.embed:Embedder",
+    "classify": "batchwell.kinds.classify:Classifier",
+    "rerank": "batchwell.kinds.classify:Reranker",
+    "generate": "batchwell.kinds.generate:Generator",
+    "classify-image": "batchwell.kinds.images:ImageClassifier",
+    "torch": "batchwell.kinds.torch_file:TorchFile",
+    "onnx": "batchwell.kinds.onnx_file:OnnxFile",
+}
+PIPELINE = "pipeline"
+
+_PRETRAINED = KINDS.keys() - {"torch", "onnx"}
+_ONLY_FOR: dict[str, Container[str | None]] = {
+    "source": {None, *KINDS},
+    "options": {None, *KINDS},
+    "precision": _PRETRAINED,
+    "trust_remote_code": _PRETRAINED,
+    "steps": {PIPELINE},
+    "output": {PIPELINE},
+}
 
 _Positive = Annotated[int, Meta(gt=0)]
 _T = TypeVar("_T", bound=Struct)
@@ -25,7 +46,10 @@ _T = TypeVar("_T", bound=Struct)
 
 class ModelSettings(Struct, frozen=True, kw_only=True):
     kind: str | None = None
-    source: str | None = None
+    source: str | Annotated[list[str], Meta(min_length=1)] | None = None
+    trust_remote_code: bool = False
+    steps: list[str] | dict[str, Step] | None = None
+    output: str | list[str] | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16"] | None = None
     predictor: str | None = None
     options: dict[str, Any] = {}
@@ -39,14 +63,33 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if (self.kind is None) == (self.predictor is None):
             raise ValueError('set either kind = "embed" or predictor = "module:Class"')
-        if self.kind is not None and self.kind not in KINDS:
-            raise ValueError(f"unknown kind {self.kind!r}. {suggest(self.kind, KINDS)}")
-        if self.predictor is None:
-            return
-        if not re.fullmatch(r"[\w.]+:\w+", self.predictor):
+        if self.kind not in (None, *(kinds := [*KINDS, PIPELINE])):
+            raise ValueError(f"unknown kind {self.kind!r}. {suggest(self.kind or '', kinds)}")
+        if self.predictor and not re.fullmatch(r"[\w.]+:\w+", self.predictor):
             raise ValueError(f'predictor must look like "module:Class", not {self.predictor!r}')
-        if self.source or self.precision:
-            raise ValueError("source and precision go with a kind; a predictor takes options")
+        for name, takers in _ONLY_FOR.items():
+            if getattr(self, name) and self.kind not in takers:
+                what = f"kind {self.kind!r}" if self.kind else "a predictor, which takes options"
+                raise ValueError(f"{name} does not go with {what}")
+        if isinstance(self.source, list) and self.kind != "generate":
+            raise ValueError('only kind = "generate" takes a list of sources')
+        if self.kind == PIPELINE:
+            _ = self.graph
+        elif self.kind not in (None, "embed") and not self.source:
+            raise ValueError(f"kind {self.kind!r} needs a source")
+
+    @property
+    def sources(self) -> list[str]:
+        return [self.source] if isinstance(self.source, str) else self.source or []
+
+    @property
+    def graph(self) -> Graph:
+        return Graph.of(self.steps, self.output)
+
+    @property
+    def members(self) -> list[str]:
+        """The models that it calls, if it is a pipeline."""
+        return self.graph.models if self.kind == PIPELINE else []
 
     def served_on(self, queue: str) -> bool:
         return self.queues is None or queue in self.queues
@@ -68,11 +111,13 @@ class Settings(Terms, frozen=True, kw_only=True):
     models: dict[str, ModelSettings] = {}
     read_roots: list[str] = []
     write_roots: list[str] = []
+    watch: bool = False
 
     def __post_init__(self) -> None:
         name = self.default_model
         if name is not None and name not in self.models:
             raise ValueError(f"unknown default_model {name!r}. {suggest(name, self.models)}")
+        in_order({name: model.members for name, model in self.models.items()}, "model")
 
     @property
     def terms(self) -> Terms:
@@ -81,11 +126,14 @@ class Settings(Terms, frozen=True, kw_only=True):
     def only(self, model: str) -> "Settings":
         """These settings with one model: a configured one, or else a hub id or a folder."""
         if model in self.models:
-            return replace(self, models={model: self.models[model]}, default_model=model)
+            names = [model]
+            for name in names:
+                names += self.models[name].members
+            return replace(self, models={n: self.models[n] for n in names}, default_model=model)
         folder = Path(model).expanduser()
-        if not folder.is_dir() and difflib.get_close_matches(model, self.models, cutoff=0.8):
+        if not folder.exists() and difflib.get_close_matches(model, self.models, cutoff=0.8):
             raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.models)}")
-        source = str(folder.resolve()) if folder.is_dir() or model.startswith(".") else model
+        source = str(folder.resolve()) if folder.exists() or model.startswith(".") else model
         name = re.sub(r"[^\w.-]", "-", Path(source).name)
         models = {name: ModelSettings(kind="embed", source=source)}
         return replace(self, models=models, default_model=name)

@@ -157,6 +157,11 @@ def loads(data: Buffer) -> Any:
         raise WireError(f"A message is damaged ({type(error).__name__}).") from None
 
 
+def weight(piece: Buffer) -> int:
+    """What a stream's piece counts for, wherever the unread ones are bounded."""
+    return 1 + len(piece) // 2**16
+
+
 def require_version(found: int, known: int, what: str) -> None:
     if found > known:
         raise WireError(

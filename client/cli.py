@@ -13,7 +13,7 @@ from batchwell import __version__, environment
 from batchwell.address import DEFAULT_URL, Address
 from batchwell.broker.app import App
 from batchwell.errors import BatchwellError, ConfigError
-from client import children, jobs, run, terminal
+from client import children, jobs, models, run, terminal
 from client import doctor as checks
 from client import status as report
 from client.local import LocalCluster
@@ -51,6 +51,8 @@ def _options(
 cli.command()(run.run)
 cli.command()(jobs.jobs)
 cli.command()(jobs.cancel)
+cli.command()(models.reload)
+cli.command()(models.encrypt)
 
 
 def _port_option(help: str) -> typer.models.OptionInfo:

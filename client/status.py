@@ -13,7 +13,17 @@ from worker_config.host import versions
 
 # Work may be pinned to a queue that has no worker, and finding all lists would scan the database.
 _LIKELY_QUEUES = ["cpu", *(f"gpu{number}" for number in range(16))]
-_WORKER_KEYS = ("name", "queue", "state", "host", "pid", "device", "device_name", "versions")
+_WORKER_KEYS: tuple[str, ...] = (
+    "name",
+    "queue",
+    "state",
+    "host",
+    "pid",
+    "device",
+    "device_name",
+    "versions",
+)
+_WORKER_KEYS += ("reload_errors",)
 
 
 def collect(app: App) -> dict[str, Any]:
@@ -55,7 +65,9 @@ def show(status: dict[str, Any], console: Console) -> None:
     if not status["workers"]:
         console.print("No worker is up. Start one with `celery -A tasks worker -Q gpu0`.")
     workers = terminal.table("Worker", "State", "Queue", "Device", "Versions")
-    models = terminal.table("Model", "Worker", "Precision", numbers=tuple(_MODEL_NUMBERS))
+    models = terminal.table(
+        "Model", "Worker", "Precision", "Revision", numbers=tuple(_MODEL_NUMBERS)
+    )
     for worker in status["workers"]:
         device = f"{worker['device']} ({worker['device_name']})"
         installed = ", ".join(map(" ".join, worker["versions"].items()))
@@ -63,7 +75,9 @@ def show(status: dict[str, Any], console: Console) -> None:
         for name, model in worker["models"].items():
             numbers = (f"{model[key]:,.0f}" for key in _MODEL_NUMBERS.values())
             precision = (model["precision"] or "-") if model["ready"] else "loading"
-            models.add_row(name, worker["name"], precision, *numbers)
+            older = f" and {len(model['older'])} older" if model["older"] else ""
+            revision = terminal.printable((model["revision"] or "-")[:18] + older)
+            models.add_row(name, worker["name"], precision, revision, *numbers)
     queues = terminal.table("Queue", numbers=("Waiting",))
     for queue, depth in status["queues"].items():
         queues.add_row(queue, f"{depth:,}")
@@ -71,6 +85,9 @@ def show(status: dict[str, Any], console: Console) -> None:
         if table.row_count:
             console.print()
             console.print(table)
+    for worker in status["workers"]:
+        for error in worker["reload_errors"].values():
+            console.print(terminal.printable(f"\n{worker['name']} did not reload: {error}"))
 
 
 _MODEL_NUMBERS = {

@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from celery.worker.state import revoked
 
@@ -12,13 +12,18 @@ from batchwell.broker.envelopes import ID_HEADER
 from batchwell.broker.watch import overdue
 from batchwell.errors import BatchwellError, LostError, WireError
 from batchwell.runtime.scheduler import Lane
+from batchwell.store import pins
 from batchwell.store.queues import LABEL_HEADER
 from batchwell.store.records import Disowned, Order, Record
+from batchwell.store.streams import END
 from batchwell.wire import Parcel
+from tasks.sink import StreamSink
 from worker_config.app import WorkerApp
-from worker_config.work import Outputs, Work
+from worker_config.work import Abandoned, Outputs, Work
 
 MAX_LAPSES = 5
+
+_PASS_ON_S = 0.2
 
 
 class Attempt:
@@ -65,6 +70,16 @@ class Attempt:
         if len(rows.parts) != 1:
             raise WireError("A message is damaged: its rows are not in one part.")
         left_s = order.deadline and order.deadline - self._link.router.now()
+        owner = (order.owner or pins.of_job(self.id)) if order.chunks else None
+        shelf = host.shelves[order.model]
+        pin = self._link.pins.settle(owner, order.model, shelf.current.revision) if owner else None
+        if (version := shelf.choose(pin)) is None:
+            self._leave_to_others(order.model, pin.revision if pin else "")
+        sink = None
+        if order.is_stream:
+            sink = StreamSink(
+                self._link.streams, self.id, self.lease, host, order.model, self.check
+            )
         work = Work(
             lane,
             rows.rows,
@@ -75,8 +90,25 @@ class Attempt:
             order.is_section,
             None if left_s is None else time.monotonic() + left_s,
             self.check,
+            owner,
+            pin,
+            sink,
         )
-        return host.run(order.model, work)
+        outputs = host.run(version, work)
+        if sink:
+            sink.put([END])
+        return outputs
+
+    def _leave_to_others(self, model: str, revision: str) -> NoReturn:
+        """This worker lacks the version with which the chunk's job began."""
+        served = [w.models[model] for w in self._link.router.cluster().workers if model in w.models]
+        if any(each.revision in (None, revision) or revision in each.older for each in served):
+            time.sleep(_PASS_ON_S)
+            raise Abandoned
+        raise LostError(
+            f"The job began with revision {revision} of {model!r}, which no worker holds any more. "
+            "Send it again. `batchwell reload` keeps a version for its jobs, and a restart cannot."
+        )
 
     def succeed(self) -> None:
         """Raises if the work has ended in another way already."""

@@ -84,7 +84,10 @@ def infer(
     attempt.check(record)
     order = record.order
     is_planned = order.planned and order.label == attempt.label
-    if is_planned and host and model in host.crews:
+    crew = host.crews.get(model) if host else None
+    # In the main lane, pipelines could take every place that their own steps need.
+    is_astray = crew and not crew.replicas and order.sent_to != names.request_queue(model)
+    if is_planned and crew and not is_astray:
         return _run(attempt, order, batch, params)
     if order.queue and (is_planned or not host):
         raise not_served(model, order.queue)
@@ -97,6 +100,7 @@ def infer(
         queue=order.queue,
         expires=expires,
         replaces=attempt.label,
+        is_stream=order.is_stream,
     )
 
 

@@ -187,3 +187,37 @@ class Vectors(Predictor):
 class Describes(Predictor):
     def predict(self, batch):
         return [{"type": type(row).__name__, "size": len(row)} for row in batch]
+
+
+class Counts(Echo):
+    """Streams the numbers below each row. A negative row's stream ends in an error."""
+
+    def stream(self, batch, log=None, pause=0.0, size=0, salted=False):
+        salt = os.getpid() if salted else 0
+        try:
+            for number in range(max(map(abs, batch))):
+                time.sleep(pause)
+                if log:
+                    Path(log).write_text(json.dumps(number))
+                for index, row in enumerate(batch):
+                    if number < abs(row):
+                        yield index, bytes(size) if size else number + salt
+            if min(batch) < 0:
+                raise ValueError("a negative row")
+        finally:
+            if log:
+                Path(log).with_suffix(".closed").touch()
+
+
+class Weighted(Predictor):
+    """Answers each row with the number in its weights file."""
+
+    def __init__(self, weights=None):
+        self._weights = weights
+
+    def load(self, device):
+        self._weight = int(Path(self._weights or self.source / "weight").read_text())
+
+    def predict(self, batch, row_s=0.0, slow_while=None):
+        time.sleep(0.5 if slow_while and Path(slow_while).exists() else row_s * len(batch))
+        return [self._weight] * len(batch)

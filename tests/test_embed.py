@@ -10,8 +10,8 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from batchwell import InputError, ModelLoadError
-from batchwell.kinds import precision, sources, unpadded
+from batchwell import InputError, ModelLoadError, sources
+from batchwell.kinds import precision, unpadded
 from batchwell.kinds.embed import Embedder
 from batchwell.settings import DEFAULT_SOURCE, ModelSettings
 

@@ -1,6 +1,9 @@
 """The README's snippets and the examples, run as a new user would run them."""
 
 import re
+import shutil
+import sys
+from importlib import resources
 
 from harness import BIN, ROOT
 
@@ -23,9 +26,25 @@ def test_the_snippets_print_what_their_comments_say(site):
     assert scripts >= 2
 
 
-def test_the_example_config_serves_its_models(site):
+def test_the_examples_run(site):
     site.worker(BATCHWELL_CONFIG=str(ROOT / "examples/models/batchwell.toml"))
-    assert site.client.infer(["four"], "lengths", timeout=60) == [8.0]
+
+    def run(name, *arguments):
+        done = site.run(sys.executable, ROOT / f"examples/{name}.py", *arguments, timeout=200)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    assert run("custom") == "[8.0, 10.0]\n"
+    assert run("stream", "The house is wonderful.") == "Das Haus ist wunderbar.\n"
+    assert "POSITIVE\ngerman: Das Haus" in run("pipeline", "The house is wonderful.")
+    site.write("in.csv", "id,text\n007,The house is wonderful.\n")
+    run("translate", "in.csv", "out.csv")
+    assert '"007","The house is wonderful.","Das Haus ist' in (site.folder / "out.csv").read_text()
+    (folder := site.folder / "photos").mkdir()
+    shutil.copy(resources.files("sklearn") / "datasets/images/flower.jpg", folder)
+    (folder / "torn.jpg").write_bytes((folder / "flower.jpg").read_bytes()[:9000])
+    assert "2 images, of which 1 failed" in run("classify_images", folder, "out.jsonl")
+    assert '"output_label":"daisy"' in (site.folder / "out.jsonl").read_text()
 
 
 def test_the_demo_finds_a_function_by_its_meaning(site):
@@ -36,6 +55,6 @@ def test_the_demo_finds_a_function_by_its_meaning(site):
 
 
 def test_every_link_in_the_docs_leads_to_a_file():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), ROOT / "examples/README.md"]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"

@@ -30,7 +30,7 @@ def test_a_file_saved_on_windows_reads_like_any(tmp_path, encoding):
         ("default_model = 'nine'\n" + MINE, "Did you mean 'mine'"),
         (MINE + "replicas = 0", "replicas"),
         (MINE + "chunk_rows = '8'", "chunk_rows"),
-        (MINE + "precision = 'fp16'", "go with a kind"),
+        (MINE + "precision = 'fp16'", "does not go with a predictor"),
         ("[models.a]\nkind = 'embedding'", "Did you mean 'embed'"),
         ("[models.a]\nkind = 'embed'\nprecision = 'half'", "precision"),
         ("[models.a]\npredictor = 'my_model.py'", "module:Class"),

@@ -21,7 +21,7 @@ class Crew:
         self, load: Load, variables: dict[str, str], on_change: Callable[[], None]
     ) -> None:
         self._model, self._on_change = load.model, on_change
-        self._sets_chunk_rows = load.settings.chunk_rows is not None
+        self.settings = load.settings
         self._lock = threading.Lock()
         self._meter = Meter()
         self._tickets = itertools.count()
@@ -33,6 +33,10 @@ class Crew:
     @property
     def is_ready(self) -> bool:
         return any(replica.is_ready for replica in self.replicas)
+
+    @property
+    def revision(self) -> str | None:
+        return self.replicas[0].loaded.revision or None
 
     @property
     def is_busy(self) -> bool:
@@ -56,6 +60,10 @@ class Crew:
                 self._meter.counts[outcome] += 1
             self._on_change()
 
+    def drain(self) -> None:
+        for replica in self.replicas:
+            replica.drain()
+
     def wait_s(self) -> float:
         """How long a new request would wait: behind all requests, and one bulk micro-batch."""
         with self._lock:
@@ -66,17 +74,20 @@ class Crew:
 
     def report(self) -> ServedModel:
         counted = ("rows", "requests", "chunks", "failures", "micro_batches")
+        loaded = self.replicas[0].loaded
         with self._lock:
             return ServedModel(
                 ready=self.is_ready,
                 restarts=sum(replica.restarts for replica in self.replicas),
                 replicas=len(self.replicas),
-                precision=self.replicas[0].precision,
-                revision=self.replicas[0].revision,
-                sets_chunk_rows=self._sets_chunk_rows,
+                precision=loaded.precision,
+                revision=self.revision,
+                streams=loaded.streams,
+                signature=loaded.signature,
+                sets_chunk_rows=self.settings.chunk_rows is not None,
                 seconds_per_row=self._meter.seconds_per_row,
                 rows_per_s=self._meter.rows_per_s,
-                **{name: self._meter.counts[name] for name in counted},
+                **{name: self._meter.counts[name] for name in counted},  # type: ignore[arg-type]
             )
 
     def _run_through_crashes(self, replica: Replica, work: Work, threads: int | None) -> Outputs:
@@ -92,6 +103,7 @@ class Crew:
                 deadline=work.deadline,
                 is_partial=work.is_partial,
                 tries_every_row=work.tries_every_row,
+                is_stream=work.sink is not None,
                 is_careful=inquiry.is_open,
                 errors=inquiry.errors,
             )

@@ -3,79 +3,118 @@
 import os
 import socket
 import threading
-from contextlib import suppress
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
 from celery.utils.sysinfo import cpu_budget
+from msgspec.structs import replace
 
 from batchwell import __version__, environment, settings
+from batchwell.broker.app import App
 from batchwell.errors import ConfigError, ModelLoadError
 from batchwell.runtime.protocol import Load
-from batchwell.store.presence import WorkerReport, WorkerState
+from batchwell.settings import ModelSettings
+from batchwell.store.presence import ServedModel, WorkerReport, WorkerState
 from worker_config import devices
+from worker_config.conductor import Conductor
 from worker_config.crew import Crew
+from worker_config.replica import Replica
+from worker_config.shelf import Shelf, Version
 from worker_config.work import Outputs, Work
 
 
 class Host:
-    def __init__(self, name: str, queue: str) -> None:
-        self.name, self.queue = name, queue
+    """The reloader changes its dicts by replacing them, so any thread may read."""
+
+    def __init__(self, app: App, name: str, queue: str) -> None:
+        self._app, self.name, self.queue = app, name, queue
         self.device = devices.bind(queue)
-        path = settings.config_path()
-        self.settings = settings.load(path)
-        if only := os.environ.get(environment.ONLY_MODEL):
-            self.settings = self.settings.only(only)
+        self._path = path = settings.config_path()
+        self.settings = self.read_settings()
+        """As they were at the start."""
+        self.models, self.default_model = self.settings.models, self.settings.default_model
         self.changed = threading.Event()
         self.state: WorkerState = "loading"
+        self.reloaded = 0.0
+        self.reload_errors: dict[str, str] = {}
         self._versions = versions()
         self.cores = _cores_id()
         self.core_sharers = 1
         """The live workers on these cores, this one among them."""
         self._core_count = cpu_budget()[0]
         self.folder = path.parent if path else Path.cwd()
-        self.crews = {
-            name: Crew(
-                Load(
-                    name, model, self.device.torch_name, str(self.folder), self.settings.read_roots
-                ),
-                self.device.variables,
-                self.changed.set,
-            )
-            for name, model in self.settings.models.items()
-            if model.served_on(queue)
-        }
-        if not self.crews:
+        served = {name: model for name, model in self.models.items() if model.served_on(queue)}
+        self.shelves = {name: Shelf(self._version(name, model)) for name, model in served.items()}
+        self._trial: list[Version] = []
+        if not self.shelves:
             raise ConfigError(f"{path}: no model lists {queue!r} in its `queues`.")
-        self._replicas = [replica for crew in self.crews.values() for replica in crew.replicas]
+
+    def read_settings(self) -> settings.Settings:
+        found, only = settings.load(self._path), os.environ.get(environment.ONLY_MODEL)
+        return found.only(only) if only else found
+
+    @property
+    def crews(self) -> dict[str, Version]:
+        """Each model's current version."""
+        return {name: shelf.current for name, shelf in self.shelves.items()}
 
     @property
     def is_loaded(self) -> bool:
-        return all(replica.is_ready for replica in self._replicas)
+        return all(replica.is_ready for replica in _replicas(self.crews.values()))
 
     @property
     def load_error(self) -> ModelLoadError | None:
-        return next(filter(None, (replica.load_error for replica in self._replicas)), None)
+        return _load_error(self.crews.values())
 
     def enter(self, state: WorkerState) -> None:
         self.state = state
         self.changed.set()
 
     def start(self) -> None:
-        for replica in self._replicas:
+        for replica in _replicas(self.crews.values()):
             replica.start()
 
     def drain(self) -> None:
         self.enter("stopping")
-        for replica in self._replicas:
-            replica.drain()
+        for version in self._all():
+            version.drain()
 
     def stop(self) -> None:
-        for replica in self._replicas:
+        self.drain()
+        for replica in _replicas(self._all()):
             replica.stop()
 
-    def run(self, model: str, work: Work) -> Outputs:
-        return self.crews[model].run(work, self._threads_for(self.crews[model]))
+    @contextmanager
+    def trying(self, name: str, model: ModelSettings) -> Iterator[Version]:
+        """A new version, loaded and warm. It is stopped unless the block ends well."""
+        self._trial = [version := self._version(name, model)]
+        try:
+            for replica in version.replicas:
+                replica.start()
+            while not all(replica.is_ready for replica in version.replicas):
+                if self.state == "stopping" or _load_error([version]):
+                    raise _load_error([version]) or ModelLoadError("The worker is stopping.")
+                time.sleep(0.02)
+            yield version
+        except BaseException:
+            for replica in version.replicas:
+                replica.stop()
+            raise
+        finally:
+            self._trial = []
+
+    def switch(self, name: str, model: ModelSettings, version: Version, now: float) -> None:
+        self.models = self.models | {name: model}
+        if name in self.shelves:
+            self.shelves[name].switch(version, now)
+        else:
+            self.shelves = self.shelves | {name: Shelf(version)}
+
+    def run(self, version: Version, work: Work) -> Outputs:
+        return version.run(work, self._threads_for(version))
 
     def report(self, separate_results: bool) -> WorkerReport:
         return WorkerReport(
@@ -88,24 +127,48 @@ class Host:
             device_name=self.device.name,
             cores=self.cores,
             versions=self._versions,
-            default_model=self.settings.default_model,
+            default_model=self.default_model,
             chunk_rows={
                 name: model.chunk_rows or settings.DEFAULT_CHUNK_ROWS
-                for name, model in self.settings.models.items()
+                for name, model in self.models.items()
             },
             terms=self.settings.terms,
             separate_results=separate_results,
-            models={name: crew.report() for name, crew in self.crews.items()},
+            models={name: _report(shelf) for name, shelf in self.shelves.items()},
             wait_s=sum(crew.wait_s() for crew in self.crews.values()),
             runs_files=bool(self.settings.write_roots),
+            reloaded=self.reloaded,
+            reload_errors=self.reload_errors,
         )
 
-    def _threads_for(self, crew: Crew) -> int | None:
+    def _version(self, name: str, model: ModelSettings) -> Version:
+        if model.kind == settings.PIPELINE:
+            return Conductor(self._app, name, model)
+        load = Load(name, model, self.device.torch_name, str(self.folder), self.settings.read_roots)
+        return Crew(load, self.device.variables, self.changed.set)
+
+    def _all(self) -> list[Version]:
+        shelves = self.shelves.values()
+        return [*self._trial, *(each for s in shelves for each in (s.current, *s.older))]
+
+    def _threads_for(self, crew: Version) -> int | None:
         """More threads than cores would be far slower than fewer, as torch's spin as they wait."""
         if os.environ.get("OMP_NUM_THREADS"):
             return None
-        busy = sum(len(c.replicas) for c in self.crews.values() if c is crew or c.is_busy)
+        busy = sum(len(c.replicas) for c in self._all() if c is crew or c.is_busy) or 1
         return max(1, self._core_count // (self.core_sharers * busy))
+
+
+def _replicas(versions: Iterable[Version]) -> list[Replica]:
+    return [replica for version in versions for replica in version.replicas]
+
+
+def _load_error(versions: Iterable[Version]) -> ModelLoadError | None:
+    return next(filter(None, (replica.load_error for replica in _replicas(versions))), None)
+
+
+def _report(shelf: Shelf) -> ServedModel:
+    return replace(shelf.current.report(), older=[each.revision or "" for each in shelf.older])
 
 
 def versions() -> dict[str, str]:

@@ -27,6 +27,7 @@ _REQUESTS_AT_ONCE = 32
 # One in the model, and one being fetched and prepared.
 _CHUNKS_PER_REPLICA = 2
 _FILE_JOBS = 2
+_PIPELINE_REQUESTS = 64
 # A sender that has only Celery's code rings no bell.
 _LOOK_EVERY_S = 0.2
 
@@ -97,18 +98,13 @@ class Lane:
 
 class Lanes:
     def __init__(self, host: Host, queues: Queues) -> None:
-        self._host = host
-        lane = partial(Lane, queues, host.settings.lease_s)
-        self._lanes: dict[str | None, Lane] = {None: lane(_REQUEST_PREFETCH, _REQUESTS_AT_ONCE)}
+        self._host, self._queues = host, queues
+        self._lanes: dict[str | None, Lane] = {}
+        """By the first of their queues. The main lane, None, reads all that the others do not."""
         self._lane_of: dict[str, str] = {}
-        for model, crew in host.crews.items():
-            self._lanes[model] = lane(_CHUNKS_PER_REPLICA * len(crew.replicas), 1)
-            self._lane_of |= dict.fromkeys(names.bulk_queues(host.queue, model), model)
-        if host.settings.write_roots:
-            self._lanes[names.FILES] = lane(_FILE_JOBS, 1)
-            self._lane_of[names.FILES] = names.FILES
-        self._threads: list[threading.Thread] = []
+        self._threads: dict[str | None, threading.Thread] = {}
         self._is_stopped = False
+        self._fit()
 
     @property
     def prefetch(self) -> int:
@@ -120,30 +116,49 @@ class Lanes:
     def start(
         self, wanted: Callable[[], Iterable[str]], deliver: Callable[[Delivery], None]
     ) -> None:
-        """`wanted` gives the queues that the worker reads at the moment."""
-        for model, lane in self._lanes.items():
-            sources = partial(self._sources, model, wanted)
+        """Again after a reload. `wanted` gives the queues that the worker reads at the moment."""
+        self._fit()
+        for name in self._lanes.keys() - self._threads.keys():
+            arguments = (self._lanes[name], partial(self._sources, name, wanted), deliver)
             thread = threading.Thread(
-                target=self._keep_filling, args=(lane, sources, deliver), name="lane", daemon=True
+                target=self._keep_filling, args=arguments, name="lane", daemon=True
             )
-            self._threads.append(thread)
+            self._threads = self._threads | {name: thread}
             thread.start()
 
     def stop(self) -> None:
         """Whatever is still held goes back."""
         self._is_stopped = True
-        for thread in self._threads:
+        for thread in self._threads.values():
             thread.join()
         for delivery in self.held().values():
             delivery.reject(requeue=True)
 
-    def _sources(self, model: str | None, wanted: Callable[[], Iterable[str]]) -> list[str]:
-        # While a model is being loaded again, other workers serve its shared queues.
-        loading = [name for name, crew in self._host.crews.items() if not crew.is_ready]
-        if self._host.state != "ready" or model in loading:
+    def _fit(self) -> None:
+        """A lane for each model as it is now."""
+        host = self._host
+        groups = [([names.FILES], _FILE_JOBS)] if host.settings.write_roots else []
+        for model, crew in host.crews.items():
+            chunks = _CHUNKS_PER_REPLICA * (len(crew.replicas) or len(crew.settings.graph.steps))
+            groups.append((names.bulk_queues(host.queue, model), chunks))
+            if not crew.replicas:
+                groups.append(([names.request_queue(model)], _PIPELINE_REQUESTS))
+        new = partial(Lane, self._queues, host.settings.lease_s)
+        lanes = {None: new(_REQUEST_PREFETCH, _REQUESTS_AT_ONCE), **self._lanes}
+        for (first, *_), prefetch in groups:
+            lanes.setdefault(first, new(prefetch, 1)).prefetch = prefetch
+        self._lanes = lanes
+        self._lane_of = {queue: queues[0] for queues, _ in groups for queue in queues}
+
+    def _sources(self, lane: str | None, wanted: Callable[[], Iterable[str]]) -> list[str]:
+        host = self._host
+        if host.state != "ready":
             return []
+        # While a model is being loaded again, other workers serve its shared queues.
+        loading = [name for name, crew in host.crews.items() if not crew.is_ready]
         closed = set(map(names.request_queue, loading))
-        queues = [q for q in wanted() if self._lane_of.get(q) == model and q not in closed]
+        closed.update(queue for name in loading for queue in names.bulk_queues(host.queue, name))
+        queues = [q for q in wanted() if self._lane_of.get(q) == lane and q not in closed]
         random.shuffle(queues)  # The first would otherwise starve the rest.
         return queues
 

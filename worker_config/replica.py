@@ -2,6 +2,8 @@
 
 import logging
 import os
+import queue
+import shutil
 import signal
 import socket
 import subprocess
@@ -14,11 +16,12 @@ from fractions import Fraction
 
 from msgspec.structs import replace
 
-from batchwell import errors
+from batchwell import errors, sealing, wire
 from batchwell.errors import ModelLoadError
 from batchwell.processes import how_it_ended
 from batchwell.runtime import protocol
 from batchwell.runtime.protocol import Ended, Load, Message, Pipe, Run
+from batchwell.wire import Buffer
 from worker_config.crashes import Crash, OpenCalls
 from worker_config.work import Abandoned, Outputs, Work
 
@@ -47,8 +50,9 @@ class Replica:
         self._is_closed = False
         self._load_failure: str | None = None
         self._pauses: Iterator[float] = iter(())
-        self.precision: str | None = None
-        self.revision: str | None = None
+        self._pieces: dict[int, queue.SimpleQueue[Buffer | None]] = {}
+        self.loaded = protocol.Ready(None, "", False, None)
+        """What the process said of its model."""
         self.load_error: ModelLoadError | None = None
         self.restarts = 0
         # The child dies with the thread that started it, so one thread does all the starting.
@@ -66,8 +70,13 @@ class Replica:
         outcome: futures.Future[Outputs] = futures.Future()
         while not (pipe := self._enter(run.ticket, outcome)):
             work.check()
-        _tell(pipe, run, work)
         try:
+            if work.pin and work.pin.revision != self.loaded.revision:
+                raise Abandoned  # Its process was replaced, and found other files.
+            if work.sink:
+                self._relay(pipe, run, work, outcome)
+            else:
+                _tell(pipe, run, work)
             while not futures.wait([outcome], _CHECK_EVERY_S).done:
                 work.check()
         except BaseException:
@@ -75,6 +84,27 @@ class Replica:
             _tell(pipe, protocol.Drop(run.ticket))
             raise
         return outcome.result()
+
+    def _relay(self, pipe: Pipe, run: Run, work: Work, outcome: futures.Future[Outputs]) -> None:
+        """Run a stream, and pass on its pieces until it has an outcome."""
+        assert work.sink
+        work.sink.begin()
+        pieces = self._pieces.setdefault(run.ticket, queue.SimpleQueue())
+        outcome.add_done_callback(lambda _: pieces.put(None))
+        _tell(pipe, run, work)
+        try:
+            arrived: list[Buffer | None] = []
+            while None not in arrived[-1:]:
+                try:
+                    arrived = [pieces.get(timeout=_CHECK_EVERY_S)]
+                except queue.Empty:
+                    work.check()
+                    continue
+                arrived += [pieces.get() for _ in range(pieces.qsize())]
+                work.sink.put(made := [piece for piece in arrived if piece is not None])
+                _tell(pipe, protocol.Credit(run.ticket, sum(map(wire.weight, made))))
+        finally:
+            del self._pieces[run.ticket]
 
     def drain(self) -> None:
         """Finish the work that the model has begun, and abandon the rest."""
@@ -143,8 +173,8 @@ class Replica:
             if pipe.is_readable(_CHECK_EVERY_S):
                 self._heed(pipe, calls, *pipe.receive())
                 calls.hear()
-            elif not self._outcomes:
-                calls.hear()  # It has no reason to speak.
+            elif not self._outcomes.keys() - self._pieces.keys():
+                calls.hear()  # It has no reason to speak: a stream may be waiting for its reader.
             if (hang := calls.hang(self._load.settings.timeout_s)) and not pipe.is_readable(0):
                 raise hang
 
@@ -156,6 +186,9 @@ class Replica:
                 calls.end(number)
                 if rows:
                     self._on_ran(message)
+            case protocol.Piece(ticket):
+                if pieces := self._pieces.get(ticket):
+                    pieces.put(body)
             case protocol.Done(ticket, row_errors, truncated):
                 self._take(ticket).set_result(Outputs(body, row_errors, truncated))
             case protocol.Failed(None, _, cause):
@@ -168,9 +201,9 @@ class Replica:
                 raise Crash(cause.splitlines()[0], [calls.end(number)], Fraction(1))
             case protocol.Shrunk(tokens):
                 self._remember_budget(tokens)
-            case protocol.Ready(precision, revision):
+            case protocol.Ready():
                 with self._state:
-                    self._pipe, self.precision, self.revision = pipe, precision, revision
+                    self._pipe, self.loaded = pipe, message
                     self._pauses = iter(_PAUSES_BETWEEN_LOADS_S)
                     self._state.notify_all()
                 self._on_change()
@@ -194,6 +227,7 @@ class Replica:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)  # With any helpers that hold the device.
         status = process.wait()
+        shutil.rmtree(sealing.links_folder(process.pid), ignore_errors=True)
         crash = crash or calls.death(f"its process ended with {how_it_ended(status)}", status)
         for outcome in outcomes.values():
             outcome.set_exception(Abandoned() if self._is_closed else crash.with_traceback(None))

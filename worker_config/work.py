@@ -1,10 +1,19 @@
 """What a task hands to the worker's models, and what it gets back."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from batchwell.runtime.scheduler import Lane
+from batchwell.store.pins import Pin
 from batchwell.wire import Buffer, RowError
+
+
+class Sink(Protocol):
+    def begin(self) -> None:
+        """The stream starts, or starts again."""
+
+    def put(self, pieces: Sequence[Buffer]) -> None:
+        """Waits while the reader is too far behind."""
 
 
 class Work(NamedTuple):
@@ -21,6 +30,11 @@ class Work(NamedTuple):
     """By `time.monotonic`, which all processes on a host share."""
     check: Callable[[], object]
     """Called now and then while the work waits. It raises if the work is no longer wanted."""
+    owner: str | None = None
+    """For a chunk: the job whose pins it keeps to."""
+    pin: Pin | None = None
+    sink: Sink | None = None
+    """For a stream."""
 
 
 class Outputs(NamedTuple):

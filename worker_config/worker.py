@@ -4,6 +4,7 @@ import logging
 import math
 import sys
 import time
+from functools import partial
 from typing import Any, NoReturn
 
 from celery.apps.worker import Worker as CeleryWorker
@@ -22,6 +23,7 @@ from worker_config.host import Host
 from worker_config.lanes import Lanes
 from worker_config.leases import Leases
 from worker_config.pool import Pool
+from worker_config.reloader import Reloader
 
 logger = logging.getLogger("batchwell")
 logger.setLevel(logging.INFO)
@@ -40,6 +42,8 @@ _CELERY_SETTINGS = {
 }
 # How long a worker that has been told to stop still waits for Redis, to store what it finishes.
 _LAST_PATIENCE_S = 20
+# For the lanes that a reload may add. A thread is started only when it is needed.
+_SPARE_THREADS = 1024
 _REPLICAS = "For more copies of a model on this device, set `replicas` in batchwell.toml."
 _IGNORED_FLAGS = {
     "concurrency": ("-c", _REPLICAS),
@@ -57,7 +61,7 @@ class Worker(CeleryWorker):
             if queue := _device_queue(str_to_list(options.get("queues")) or []):
                 if hostname in (None, default_nodename(None)):
                     hostname = node_name.claim(queue, str(self.app.addresses.broker))
-                self._host = self.app.host = Host(default_nodename(hostname), queue)
+                self._host = self.app.host = Host(self.app, default_nodename(hostname), queue)
                 options = self._fit(self._host, options)
             super().__init__(hostname=hostname, **options)
         except BatchwellError as error:
@@ -135,16 +139,14 @@ class Worker(CeleryWorker):
                 self._notes.append(f"{flag} is ignored. {why}")
         self.app.conf.update(_CELERY_SETTINGS, result_expires=host.settings.retention_s)
         self._lanes = Lanes(host, self.app.link.queues)
-        queues = [*str_to_list(options["queues"]), *names.request_queues(host.queue, host.crews)]
-        queues += [queue for model in host.crews for queue in names.bulk_queues(host.queue, model)]
-        queues += [names.FILES] if host.settings.write_roots else []
+        queues = [*str_to_list(options["queues"]), *_queues(host)]
         return (options | dict.fromkeys(_IGNORED_FLAGS)) | {
             "queues": list(dict.fromkeys(queues)),
             "pool": Pool,
             "pool_cls": None,
             "consumer_cls": Consumer,
             # A thread for every message held, as each waits for its rows to come back.
-            "concurrency": self._lanes.prefetch,
+            "concurrency": self._lanes.prefetch + _SPARE_THREADS,
             "prefetch_multiplier": 1,
             "task_events": True,
             # With these, every worker would read every other's events, and wait for them at start.
@@ -159,6 +161,7 @@ class Worker(CeleryWorker):
             logger.warning("%s", note)
         self._heartbeat.start()
         self.app.link.be_patient(math.inf)
+        reloader = Reloader(host, self.app.link, partial(self._read_new_queues, host))
         self._leases.start()
         self._lanes.start(self.consumer.wanted_queues, self.consumer.deliver)
         logger.info("Loading %s on %s.", ", ".join(host.crews), host.device.name)
@@ -168,6 +171,20 @@ class Worker(CeleryWorker):
                 raise host.load_error
             maybe_shutdown()
             time.sleep(0.02)
+        reloader.start()
+
+    def _read_new_queues(self, host: Host) -> None:
+        self._lanes.start(self.consumer.wanted_queues, self.consumer.deliver)
+        queues = self.app.amqp.queues
+        for name in set(_queues(host)) - set(queues.consume_from):
+            queues.select_add(queues[name])
+            self.consumer.hub.call_soon(self.consumer.add_task_queue, name)
+
+
+def _queues(host: Host) -> list[str]:
+    bulk = [queue for model in host.crews for queue in names.bulk_queues(host.queue, model)]
+    files = [names.FILES] if host.settings.write_roots else []
+    return [*names.request_queues(host.queue, host.crews), *bulk, *files]
 
 
 def _device_queue(queues: list[str]) -> str | None:

@@ -32,6 +32,7 @@ def send(
     countdown: Moment = None,
     eta: Moment = None,
     replaces: str | None = None,
+    is_stream: bool = False,
     **options: Any,
 ) -> str:
     """Send a batch and return its id. `options` are Celery's, such as a chain to go on with."""
@@ -50,6 +51,7 @@ def send(
             deadline=None if expires is None else link.router.now() + _seconds(expires),
             partial=bool(partial),
             replaces=replaces,
+            is_stream=is_stream,
         )
         admission.require_size(cluster.terms, rows=order.rows, size=batches.array_bytes(batch))
         sending = Sending(app, cluster, id, params, _seconds(countdown or eta or 0), options)
@@ -59,7 +61,7 @@ def send(
             return id
         _require_same_backend(cluster, link.separate_results)
         model = cluster.resolve(model, order.queue)
-        if order.rows > (chunk_rows := cluster.chunk_rows[model]):
+        if order.rows > (chunk_rows := cluster.chunk_rows[model]) and not is_stream:
             chunks = map(wire.dumps_from_caller, batches.split(batch, chunk_rows))
             sending.job(chunks, replace(order, model=model), chunk_rows)
         else:
@@ -77,12 +79,15 @@ def send_section(
     chunk_rows: int,
     model: str,
     params: Mapping[str, Any],
+    owner: str,
 ) -> None:
-    """Send a file job's rows: as a job however few they are, and whether or not a worker is up."""
+    """Send part of a larger job: as a job however small, and whether or not a worker is up."""
     with app.link.reaching():
         cluster = app.link.router.cluster()
         _require_same_backend(cluster, app.link.separate_results)
-        order = Order(label=uuid4().hex, rows=rows, model=model, partial=True, is_section=True)
+        order = Order(
+            label=uuid4().hex, rows=rows, model=model, partial=True, is_section=True, owner=owner
+        )
         Sending(app, cluster, id, _checked(params), 0, {}).job(chunks, order, chunk_rows)
 
 

@@ -14,11 +14,13 @@ from batchwell.broker.routing import Router
 from batchwell.errors import OverloadedError, RedisUnavailableError
 from batchwell.store.bells import Bells
 from batchwell.store.payloads import Payloads
+from batchwell.store.pins import Pins
 from batchwell.store.presence import Presence
 from batchwell.store.queues import Queues
 from batchwell.store.records import Records
 from batchwell.store.reports import Reports
 from batchwell.store.server import Server, is_full
+from batchwell.store.streams import Streams
 
 if TYPE_CHECKING:
     from batchwell.broker.app import App
@@ -37,6 +39,8 @@ class Link:
         self.payloads = Payloads(self.redis)
         self.records = Records(self.redis)
         self.reports = Reports(self.redis)
+        self.pins = Pins(self.redis)
+        self.streams = Streams(self.redis)
         self.presence = Presence(self.redis)
         self.bells = Bells(self.results)
         self.room = Room(self.redis)

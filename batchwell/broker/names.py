@@ -18,7 +18,10 @@ USER_TASKS = "batchwell.tasks"
 
 
 def request_queue(model: str) -> str:
-    """Where requests wait while no worker is ready for their model, or theirs has gone."""
+    """Where requests wait while no worker is ready for their model, or theirs has gone.
+
+    A pipeline's requests always wait here.
+    """
     return f"batchwell.requests.{model}"
 
 

@@ -57,10 +57,14 @@ class Cluster:
             raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.chunk_rows)}")
         if there and not any(model in worker.models for worker in there):
             raise not_served(model, there[0].queue)
+        if pinned and self.steps(model):
+            raise InputError(f"{model!r} is a pipeline, whose steps choose their own queues.")
         return model
 
     def choose(self, model: str, rows: int) -> str:
         """The queue with the least wait, counting what this process has just sent."""
+        if self.steps(model):
+            return names.request_queue(model)
         finish_s, cost_s = {}, {}
         for queue, workers in self.queues.items():
             ready = [worker for worker in workers if worker.state == "ready"]
@@ -76,6 +80,10 @@ class Cluster:
         best = min(finish_s, key=lambda queue: (finish_s[queue], random.random()))
         self._sent_s[best] = self._sent_s.get(best, 0.0) + cost_s[best]
         return best
+
+    def steps(self, model: str) -> list[str]:
+        """The models that it calls, if it is a pipeline."""
+        return next((w.models[model].steps for w in self.workers if model in w.models), [])
 
     def pace(self, model: str) -> float:
         """The best worker's seconds a row. One that has not run the model gets it, and is tried."""

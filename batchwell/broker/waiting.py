@@ -18,7 +18,7 @@ Meta = dict[str, Any]
 """Celery's record of an outcome: its "status", its "result" and more."""
 
 _LOOK_AGAIN_S = 1.0
-_OUTAGE_S = 120.0
+OUTAGE_S = 120.0
 
 
 class Wait:
@@ -64,7 +64,7 @@ class Wait:
                         + self._watch.waiting_for()
                     )
         except RedisUnavailableError:
-            gives_up = self._reached + _OUTAGE_S if self._timeout is None else self._ends
+            gives_up = self._reached + OUTAGE_S if self._timeout is None else self._ends
             if now >= gives_up or not self._link.has_answered:
                 raise
             return None

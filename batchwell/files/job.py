@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from batchwell.broker import job_list
 from batchwell.broker.app import App
 from batchwell.errors import (
+    ConfigError,
     ErrorBudgetError,
     InputError,
     RedisUnavailableError,
@@ -134,7 +135,7 @@ class _Run:
         self._to.require_fit(checkpoint.schema)
         input = Input(list(map(places.shown, plan.input)), self._source.fingerprint())
         with workers:
-            model = served.await_model(self._app.link, plan.model, self._reporter.check)
+            model, revisions = served.await_model(self._app.link, plan.model, self._reporter.check)
             manifest = Manifest(
                 batchwell=__version__,
                 job=report.id,
@@ -146,7 +147,7 @@ class _Run:
             checkpoint.save(manifest)
             self._last_sound = manifest.counts
             feed.skip(report.resumed, self._reporter.check)
-            with closing(Window(self._app, report.id, plan, model.name, feed)) as window:
+            with closing(Window(self._app, report.id, plan, model.name, revisions, feed)) as window:
                 report.model = model.name
                 self._reporter.start_clock(partial(self._refresh, feed, window))
                 for each in window.outcomes(self._reporter.check):
@@ -164,9 +165,11 @@ class _Run:
             before.truncated + done.truncated,
         )
         self._require_hope(manifest, counts, done)
-        with suppress(RedisUnavailableError), self._app.link.reaching():
-            if model := served.find(self._app.link.router.cluster(), manifest.model.name):
-                manifest.model = sameness.same_model(manifest.model, model, self._plan)
+        with suppress(RedisUnavailableError, ConfigError), self._app.link.reaching():
+            # Its pins hold the job to its revision, but not to the precisions that it began with.
+            now = served.find(self._app.link.router.cluster(), manifest.model.name)
+            if now and set(now.precisions) & set(manifest.model.precisions):
+                manifest.model.precisions = sorted({*now.precisions, *manifest.model.precisions})
         schema = tables.common_schema([self._checkpoint.schema, done.table.schema])
         if schema != self._checkpoint.schema:
             self._to.require_fit(schema)

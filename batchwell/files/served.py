@@ -12,8 +12,10 @@ from batchwell.files.manifest import Model
 _FIRST_REPORT_S = 5.0
 
 
-def await_model(link: Link, asked: str | None, check: Callable[[], None]) -> Model:
-    """Waits for as long as a worker is loading it."""
+def await_model(
+    link: Link, asked: str | None, check: Callable[[], None]
+) -> tuple[Model, dict[str, str | None]]:
+    """With its `revisions`. Waits for as long as a worker is loading it."""
     gives_up = time.monotonic() + _FIRST_REPORT_S
     while True:
         check()
@@ -21,7 +23,7 @@ def await_model(link: Link, asked: str | None, check: Callable[[], None]) -> Mod
             cluster = link.router.cluster()
         name = cluster.resolve(asked, None) if cluster.workers else asked
         if name and (model := find(cluster, name)):
-            return model
+            return model, revisions(cluster, name) or {}
         if any(name in worker.models for worker in cluster.workers):
             gives_up = time.monotonic() + _FIRST_REPORT_S
         elif time.monotonic() > gives_up:
@@ -33,11 +35,24 @@ def await_model(link: Link, asked: str | None, check: Callable[[], None]) -> Mod
 
 
 def find(cluster: Cluster, name: str) -> Model | None:
-    """None while no worker is ready with it."""
-    served = {w.name: w.models[name] for w in cluster.workers if w.serves(name)}
-    revisions = {model.revision: worker for worker, model in served.items()}
-    if len(revisions) > 1:
-        listed = ", ".join(f"{worker} has {revision}" for revision, worker in revisions.items())
+    """None while no worker is ready with it, or with one of its steps."""
+    if (found := revisions(cluster, name)) is None:
+        return None
+    served = (
+        worker.models[each] for worker in cluster.workers for each in found if worker.serves(each)
+    )
+    precisions = sorted({model.precision for model in served if model.precision})
+    steps = "".join(f", {each} {found[each]}" for each in sorted(found) if each != name)
+    return Model(name, found[name] and f"{found[name]}{steps}", precisions)
+
+
+def revisions(cluster: Cluster, name: str) -> dict[str, str | None] | None:
+    """Of the model, and of all that it calls."""
+    held = {w.models[name].revision: w.name for w in cluster.workers if w.serves(name)}
+    if len(held) > 1:
+        listed = ", ".join(f"{worker} has {revision}" for revision, worker in held.items())
         raise ConfigError(f"The workers hold different revisions of {name!r}: {listed}.")
-    precisions = sorted({model.precision for model in served.values() if model.precision})
-    return Model(name, revisions.popitem()[0], precisions) if served else None
+    steps = [revisions(cluster, step) for step in cluster.steps(name)]
+    if not held or None in steps:
+        return None
+    return {name: held.popitem()[0]} | {n: r for step in steps for n, r in (step or {}).items()}

@@ -21,6 +21,7 @@ from batchwell.files.outcome import Outcome
 from batchwell.files.pacing import SECTIONS, Pacing
 from batchwell.files.plan import Plan
 from batchwell.partial import PartialResult
+from batchwell.store import pins
 
 PATIENCE_S = 60.0
 """How long Redis may be away or full."""
@@ -37,7 +38,16 @@ class _Flight:
 
 
 class Window:
-    def __init__(self, app: App, id: str, plan: Plan, model: str, feed: Feed) -> None:
+    def __init__(
+        self,
+        app: App,
+        id: str,
+        plan: Plan,
+        model: str,
+        revisions: dict[str, str | None],
+        feed: Feed,
+    ) -> None:
+        self._revisions, self._owner = revisions, pins.of_file_job(id)
         self._app, self._link, self._id = app, app.link, id
         self._plan, self._model, self._feed = plan, model, feed
         self._pacing = Pacing(model, plan.window)
@@ -125,6 +135,8 @@ class Window:
         id = f"{self._id}.{section.first_row}.{uuid4().hex[:8]}"
         self._unwanted.append(id)  # Until it is known to have arrived.
         self._link.reports.add_section(self._id, id, self._link.router.cluster().terms.retention_s)
+        for model, revision in self._revisions.items():  # Each time, as Redis may have lost them.
+            self._link.pins.settle(self._owner, model, revision)
         dispatch.send_section(
             self._app,
             id,
@@ -133,6 +145,7 @@ class Window:
             chunk_rows=size,
             model=self._model,
             params=self._plan.params,
+            owner=self._owner,
         )
         flight.job = Job(self._app, self._unwanted.pop())
 

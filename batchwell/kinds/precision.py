@@ -1,9 +1,15 @@
 """Chooses a precision: 16 bits where the hardware is fast at them and the outputs still agree."""
 
+import copy
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+from batchwell.settings import ModelSettings
+
+_Agree = Callable[[Tensor, Tensor], bool]
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -22,7 +28,30 @@ def fast_precisions(device: torch.device) -> list[str]:
     return [name for name, flags in needs.items() if any(has.get(flag) for flag in flags)]
 
 
-def choose(candidates: Iterable[str], probe: Callable[[str], Tensor]) -> str:
+def agree(vectors: Tensor, reference: Tensor, min_cosine: float = MIN_COSINE) -> bool:
+    # A NaN fails the comparison, as it should.
+    return bool((torch.cosine_similarity(vectors, reference) >= min_cosine).all())
+
+
+def settle(
+    settings: ModelSettings,
+    models: list[Any],
+    device: torch.device,
+    probe: Callable[[Any], Tensor],
+    agree: _Agree = agree,
+) -> tuple[str, list[Any]]:
+    """The precision that the settings ask for or leave open, and the fp32 `models` at it."""
+    name: str = settings.precision or "auto"
+    if name == "auto":
+
+        def probe_at(name: str) -> Tensor:
+            return torch.cat([probe(copy.deepcopy(model).to(DTYPES[name])) for model in models])
+
+        name = choose(fast_precisions(device), probe_at, agree)
+    return name, [model.to(DTYPES[name]) for model in models]
+
+
+def choose(candidates: Iterable[str], probe: Callable[[str], Tensor], agree: _Agree = agree) -> str:
     """The first candidate at which `probe` gives the vectors that it gives at fp32."""
     reference = None
     for name in candidates:
@@ -31,11 +60,6 @@ def choose(candidates: Iterable[str], probe: Callable[[str], Tensor]) -> str:
             vectors = probe(name)
         except RuntimeError:
             continue  # The model uses an operator that this device lacks at this precision.
-        if agree(vectors, reference, MIN_COSINE):
+        if agree(vectors, reference):
             return name
     return "fp32"
-
-
-def agree(vectors: Tensor, reference: Tensor, min_cosine: float) -> bool:
-    # A NaN fails the comparison, as it should.
-    return bool((torch.cosine_similarity(vectors, reference) >= min_cosine).all())

@@ -5,7 +5,7 @@ Whatever would change the vectors and is not understood here is an error.
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +59,19 @@ class SentenceModules:
     poolings: list[str]
     layers: nn.Sequential
     dimensions: int | None
+    prompts: dict[str, str] = field(default_factory=dict)
+    pools_prompt: bool = True
 
-    def pool(self, states: Tensor, mask: Tensor) -> Tensor:
-        """One vector a row. In fp32, whatever the transformer's precision."""
+    def pool(
+        self, states: Tensor, mask: Tensor, poolings: list[str], normalize: bool | None
+    ) -> Tensor:
+        """One vector a row, in fp32. Other `poolings` than its own do not fit its dense layers."""
         states, mask = states.float(), mask.unsqueeze(-1).float()
-        pooled = torch.cat([_POOLINGS[name](states, mask) for name in self.poolings], dim=1)
-        return self.layers(pooled)[:, : self.dimensions]
+        pooled = torch.cat([_POOLINGS[name](states, mask) for name in poolings or self.poolings], 1)
+        for layer in self.layers:
+            if normalize is not False if isinstance(layer, _Normalize) else not poolings:
+                pooled = layer(pooled)
+        return pooled if poolings else pooled[:, : self.dimensions]
 
 
 def read(folder: Path) -> SentenceModules:
@@ -95,6 +102,8 @@ def read(folder: Path) -> SentenceModules:
         poolings=_poolings(pooling),
         layers=nn.Sequential(*(_LAYERS[kind](path) for kind, path in layers)),
         dimensions=overall.get("truncate_dim"),
+        prompts=overall.get("prompts", {}),
+        pools_prompt=pooling.get("include_prompt", True),
     )
 
 

@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 ARCHITECTURES = ("bert", "roberta", "xlm-roberta")
 
 
-def forward(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
-    """The last hidden states, (rows, tokens, width). Those at padding mean nothing."""
+def forward(model: Any, ids: Tensor, mask: Tensor, layers: int) -> Tensor:
+    """The states after so many layers, (rows, tokens, width). Those at padding mean nothing."""
     flat = mask.flatten()
     real = flat.nonzero().squeeze(1)
     # Padding repeats the token before it, and the mask hides that from attention.
@@ -23,7 +23,7 @@ def forward(model: Any, ids: Tensor, mask: Tensor) -> Tensor:
         return states.index_select(0, spread).unflatten(0, mask.shape)
 
     states = pack(model.embeddings(input_ids=ids))
-    for layer in model.encoder.layer:
+    for layer in model.encoder.layer[:layers]:
         own = layer.attention.self
         query, key, value = (
             pad(linear(states)).unflatten(2, (heads, -1)).transpose(1, 2)

@@ -12,7 +12,7 @@ from batchwell.errors import BatchwellError, ModelLoadError
 from batchwell.processes import die_with_parent, exit_now
 from batchwell.runtime.engine import Engine
 from batchwell.runtime.model import Model, describe
-from batchwell.runtime.protocol import Drain, Drop, Failed, Load, Pipe, Ready, Run
+from batchwell.runtime.protocol import Credit, Drain, Drop, Failed, Load, Pipe, Ready, Run
 
 
 def main() -> NoReturn:
@@ -33,7 +33,7 @@ def main() -> NoReturn:
         pipe.send(Failed(None, ModelLoadError.__name__, describe(error)))
         exit_now(1)
     engine = Engine(model, pipe)
-    pipe.send(Ready(model.precision, model.revision))
+    pipe.send(Ready(model.precision, model.revision, model.streams, model.signature))
     threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()
     try:
         engine.serve()
@@ -50,6 +50,8 @@ def _receive(pipe: Pipe, engine: Engine) -> None:
                     engine.accept(run, body)
                 case Drop(ticket), _:
                     engine.drop(ticket)
+                case Credit(ticket, weight), _:
+                    engine.credit(ticket, weight)
                 case Drain(), _:
                     engine.drain()
     except ConnectionError:

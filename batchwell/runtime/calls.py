@@ -6,11 +6,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from batchwell import batches
+from batchwell import batches, wire
 from batchwell.batches import Batch, Indices
 from batchwell.processes import exit_now
 from batchwell.runtime.model import Model, describe
-from batchwell.runtime.protocol import Began, Broke, Ended, Pipe
+from batchwell.runtime.protocol import Began, Broke, Ended, Piece, Pipe
 from batchwell.runtime.scheduler import Numbers
 from batchwell.runtime.work import MicroBatch, Work
 
@@ -19,6 +19,7 @@ _OUT_OF_MEMORY = re.compile(
     r"out of memory|OutOfMemory|MemoryError|can't allocate memory|_ALLOC_FAILED"
 )
 _DEVICE_FAULT = re.compile(r"(CUDA|HIP|cuDNN) error|device-side assert")
+_TURN_S = 0.005
 
 
 class Calls:
@@ -39,6 +40,17 @@ class Calls:
             if first.run.is_careful:
                 batch, _ = self._prepare(first, batch, first.places[first_rows])
             return self._model.predict(batch, first.params)
+
+    def stream(self, work: Work, credit: int) -> int | None:
+        """Take one short turn. Returns the weight of its pieces, or None at the end."""
+        work.pieces = work.pieces or self._model.stream(work.batch, work.params)
+        spent, ends = 0, time.monotonic() + _TURN_S
+        with self._announced([(work, work.places)], counts=False):
+            for piece in work.pieces:
+                self._pipe.send(Piece(work.run.ticket), [piece])
+                if (spent := spent + wire.weight(piece)) >= credit or time.monotonic() > ends:
+                    return spent
+        return None
 
     def _prepare(self, work: Work, batch: Batch, places: Indices) -> tuple[Batch, Numbers]:
         prepared, costs = self._model.prepare(batch, work.params)

@@ -4,8 +4,9 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,8 @@ class Engine:
         self._preparers = {lane: ThreadPoolExecutor(_PREPARE_THREADS) for lane in Lane}
         self._finisher = ThreadPoolExecutor(1)
         self._threads: int | None = None
+        # They are closed on the model's thread, as they ran there.
+        self._ended_streams: list[Generator[bytes, None, None]] = []
 
     def accept(self, run: Run, body: wire.Buffer) -> None:
         self._threads = run.threads
@@ -57,6 +60,13 @@ class Engine:
         if work := self._works.get(ticket):
             self._close(work, None)
 
+    def credit(self, ticket: int, weight: int) -> None:
+        with self._has_rows:
+            if work := self._works.get(ticket):
+                work.credit += weight
+                if work.is_parked:
+                    self._queue_turn(work)
+
     def drain(self) -> None:
         """Hand back the work that the model has not begun."""
         with self._has_rows:
@@ -70,9 +80,13 @@ class Engine:
 
     def _serve_one(self) -> None:
         with self._has_rows:
-            micro_batch = self._has_rows.wait_for(self._scheduler.cut)
+            while not (micro_batch := self._scheduler.cut()) and not self._ended_streams:
+                self._has_rows.wait()
             for work, _ in micro_batch:
                 work.has_started = True
+        while self._ended_streams:
+            with suppress(Exception):  # Its caller has gone.
+                self._ended_streams.pop().close()
         self._share_cores()
         # One row that is too large alone says nothing of the budget, and counts as 0.
         if too_large := min(self._run(micro_batch), default=0):
@@ -80,7 +94,7 @@ class Engine:
 
     def _admit(self, work: Work, body: wire.Buffer) -> None:
         work.params = wire.loads(work.run.params)
-        self._model.check(work.params)
+        self._model.check(work.params, work.run.is_stream)
         work.batch = sent = batches.as_batch(wire.loads(body))
         if batches.count(sent) != work.run.rows:
             raise WireError("A message is damaged: it does not hold the rows that it claims.")
@@ -88,6 +102,10 @@ class Engine:
         if work.errors:
             work.places = np.delete(work.places, [e.row - work.run.first_row for e in work.errors])
             work.batch = batches.take(sent, work.places)
+        if work.run.is_stream:
+            self._prepare(work)
+            self._queue_turn(work)
+            return
         if work.run.is_careful or not work.run.rows:
             # Each row alone. No rows take a turn too, for the model to give its answer a shape.
             key: Hashable = work
@@ -134,6 +152,9 @@ class Engine:
         if not micro_batch:
             return []
         work, rows = micro_batch[0]
+        if work.run.is_stream:
+            self._guarded(work, self._take_turn)
+            return []
         if not work.run.rows:
             self._run_empty(work)
             return []
@@ -152,6 +173,24 @@ class Engine:
         # Outside the handler, whose traceback would keep the failed call's tensors alive.
         sizes = [size for half in halves(micro_batch) for size in self._run(half)]
         return [*sizes, padded_cost(micro_batch)] if is_too_large else sizes
+
+    def _take_turn(self, work: Work) -> None:
+        if (spent := self._calls.stream(work, work.credit)) is None:
+            self._finisher.submit(self._guarded, work, self._finish)
+            return
+        with self._has_rows:
+            work.credit -= spent
+            self._queue_turn(work)
+
+    def _queue_turn(self, work: Work) -> None:
+        """A stream goes to the back of its lane, or waits outside it for its reader."""
+        with self._has_rows:
+            work.is_parked = work.credit <= 0
+            if work.is_over and work.pieces:
+                self._ended_streams.append(work.pieces)
+            elif not (work.is_over or work.is_parked):
+                self._scheduler.add(work, work.run.lane, work, np.ones(1, np.intp))
+            self._has_rows.notify()
 
     def _is_wanted(self, work: Work) -> bool:
         if work.run.deadline is not None and time.monotonic() > work.run.deadline:
@@ -228,6 +267,8 @@ class Engine:
         with self._has_rows:
             work.is_over = True
             self._scheduler.drop(work)
+            if work.pieces:
+                self._queue_turn(work)
             was_open = self._works.pop(work.run.ticket, None) is not None
         if was_open and last_word:
             self._finisher.submit(self._pipe.send, last_word)

@@ -6,7 +6,7 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell import batches
+from batchwell import batches, sources, wire
 from batchwell.batches import Batch
 from batchwell.errors import BatchwellError, InputError, ModelLoadError, PredictorError, suggest
 from batchwell.predictor import Predictor
@@ -39,9 +39,17 @@ class Model:
     def __init__(self, load: Load) -> None:
         self.name = load.model
         self._predictor = predictor = _construct(load)
+        sourced = None
+        if load.settings.predictor and load.settings.sources:
+            predictor.source, sourced = sources.load(load.settings.sources[0], Path(load.folder))
         predictor.load(load.device)
+        is_kind = load.settings.kind is not None
+        self.signature = getattr(predictor, "signature", None) if is_kind else None
+        self.streams = type(predictor).stream is not Predictor.stream
+        self._stream, self._check = _Hook(predictor.stream), _Hook(predictor.check_params, 0)
         self.precision = predictor.precision and str(predictor.precision)
         self.revision = _revision(predictor, load.settings.options)
+        self.revision += f"+{sourced}" if sourced else ""
         self._has_roots = bool(load.read_roots)
         self._references = References(Roots.of("read_roots", load.read_roots, Path(load.folder)))
         self._truncates = type(predictor).is_truncated is not Predictor.is_truncated
@@ -50,6 +58,7 @@ class Model:
         self._predict = _Hook(predictor.predict)
         self._prepare = _Hook(predictor.prepare) if self._has_prepare else _Hook(lambda rows: rows)
         tokens = _CPU_TOKENS if load.device == "cpu" else _GPU_TOKENS
+        tokens *= getattr(predictor, "budget_scale", 1) if is_kind else 1
         rows = load.settings.max_batch_rows or (_ROWS_WITH_COSTS if self._has_costs else _ROWS)
         self.budget = Budget(
             rows, load.settings.max_batch_tokens or (tokens if self._has_costs else rows)
@@ -61,23 +70,27 @@ class Model:
 
     def warm(self) -> None:
         example = self._predictor.example
-        if example is not None and not self._missing({}):
+        if example is not None and not self._missing({}, (self._prepare, self._predict)):
             batch = batches.of_one(example)
             self.predict(self.prepare(batch, {})[0], {})
 
-    def check(self, params: dict[str, Any]) -> None:
-        hooks = (self._prepare, self._predict)
+    def check(self, params: dict[str, Any], is_stream: bool = False) -> None:
+        hooks = (self._prepare, self._stream if is_stream else self._predict)
         for name in params:
             if not any(hook.takes(name) for hook in hooks):
                 known = suggest(name, {name for hook in hooks for name in hook.names})
                 raise InputError(f"Model {self.name!r} has no parameter {name!r}. {known}")
-        if missing := self._missing(params):
+        if missing := self._missing(params, hooks):
             raise InputError(f"Model {self.name!r} needs params: {', '.join(missing)}.")
+        try:
+            self._check(params)
+        except InputError as error:
+            raise InputError(f"Model {self.name!r}: {error}") from None
 
     def prepare(self, batch: Batch, params: dict[str, Any]) -> tuple[Batch, Numbers]:
         """The prepared rows, and the cost of each."""
         batch = self._references.read(batch)
-        prepared = self._checked(self._prepare(batch, params), batches.count(batch), "prepare")
+        prepared = self._checked(self._prepare(params, batch), batches.count(batch), "prepare")
         if not self._has_costs:
             return prepared, np.ones(batches.count(batch), np.intp)
         return prepared, np.fromiter(map(self._predictor.cost, batches.rows(prepared)), np.intp)
@@ -88,10 +101,28 @@ class Model:
 
     def predict(self, batch: Batch, params: dict[str, Any]) -> Batch:
         rows = batches.count(batch)
-        return self._checked(self._predict(batch, params), rows, "predict")
+        return self._checked(self._predict(params, batch), rows, "predict")
 
-    def _missing(self, params: dict[str, Any]) -> list[str]:
-        return sorted((self._prepare.required | self._predict.required) - params.keys())
+    def stream(self, batch: Batch, params: dict[str, Any]) -> Generator[bytes, None, None]:
+        """Each piece encoded, with its row."""
+        pieces, rows = iter(self._stream(params, batch)), batches.count(batch)
+        try:
+            for item in pieces:
+                is_pair = isinstance(item, tuple | list) and len(item) == 2
+                if not (is_pair and isinstance(item[0], int | np.integer) and 0 <= item[0] < rows):
+                    raise OutputError(
+                        f"Model {self.name!r}: stream() must yield (row index, piece)."
+                    )
+                try:
+                    encoded = wire.dumps([int(item[0]), item[1]])
+                except InputError as error:
+                    raise OutputError(f"Model {self.name!r} gave a bad piece. {error}") from None
+                yield encoded
+        finally:
+            getattr(pieces, "close", lambda: None)()
+
+    def _missing(self, params: dict[str, Any], hooks: tuple["_Hook", "_Hook"]) -> list[str]:
+        return sorted({name for hook in hooks for name in hook.required} - params.keys())
 
     def _checked(self, returned: Any, rows: int, method: str) -> Batch:
         said = f"Model {self.name!r}: {method}() must return one output per row"
@@ -109,9 +140,9 @@ class Model:
 class _Hook:
     """A predictor's method, called with those of the caller's parameters that it takes."""
 
-    def __init__(self, method: Callable[..., Any]) -> None:
+    def __init__(self, method: Callable[..., Any], positional: int = 1) -> None:
         self._method = method
-        _, *rest = inspect.signature(method).parameters.values()
+        rest = list(inspect.signature(method).parameters.values())[positional:]
         named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
         self.names = {p.name for p in named}
@@ -120,8 +151,8 @@ class _Hook:
     def takes(self, name: str) -> bool:
         return self._takes_any or name in self.names
 
-    def __call__(self, batch: Batch, params: dict[str, Any]) -> Any:
-        return self._method(batch, **{k: v for k, v in params.items() if self.takes(k)})
+    def __call__(self, params: dict[str, Any], *positional: Batch) -> Any:
+        return self._method(*positional, **{k: v for k, v in params.items() if self.takes(k)})
 
 
 def _construct(load: Load) -> Predictor:

@@ -11,6 +11,7 @@ import numpy as np
 
 from batchwell.runtime.scheduler import Lane
 from batchwell.settings import ModelSettings
+from batchwell.store.presence import Signature
 from batchwell.wire import Buffer, RowError
 
 
@@ -40,6 +41,7 @@ class Run(_Message, frozen=True):
     deadline: float | None
     is_partial: bool
     tries_every_row: bool
+    is_stream: bool
     is_careful: bool
     """After a crash: prepare and run each row by itself, so that the next crash names one."""
     errors: list[RowError]
@@ -48,6 +50,13 @@ class Run(_Message, frozen=True):
 
 class Drop(_Message, frozen=True):
     ticket: int
+
+
+class Credit(_Message, frozen=True):
+    """Pieces of this weight have been stored, and so many more may be made."""
+
+    ticket: int
+    weight: int
 
 
 class Drain(_Message, frozen=True):
@@ -60,6 +69,8 @@ class Drain(_Message, frozen=True):
 class Ready(_Message, frozen=True):
     precision: str | None
     revision: str
+    streams: bool
+    signature: Signature | None
 
 
 class Began(_Message, frozen=True):
@@ -89,6 +100,12 @@ class Shrunk(_Message, frozen=True):
     tokens: int
 
 
+class Piece(_Message, frozen=True):
+    """Followed by an encoded [row, piece]."""
+
+    ticket: int
+
+
 class Done(_Message, frozen=True):
     """Followed by the encoded outputs of the rows that have no error."""
 
@@ -108,8 +125,8 @@ class Failed(_Message, frozen=True):
     message: str
 
 
-Message = (Load | Run | Drop | Drain) | (
-    Ready | Began | Ended | Broke | Shrunk | Done | Returned | Failed
+Message = (Load | Run | Drop | Credit | Drain) | (
+    Ready | Began | Ended | Broke | Shrunk | Piece | Done | Returned | Failed
 )
 
 _LENGTHS = struct.Struct("<IQ")

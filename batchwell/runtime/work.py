@@ -1,5 +1,6 @@
 """One request or chunk inside a predictor process: its rows, and what has become of each."""
 
+from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +11,8 @@ from batchwell.batches import Batch, Indices
 from batchwell.runtime.protocol import Run
 from batchwell.runtime.scheduler import Numbers
 from batchwell.wire import RowError
+
+STREAM_CREDIT = 64
 
 
 def _none() -> Indices:
@@ -31,6 +34,10 @@ class Work:
     truncated: set[int] = field(default_factory=set)
     has_started: bool = False
     is_over: bool = False
+    pieces: Generator[bytes, None, None] | None = None
+    credit: int = STREAM_CREDIT
+    """The weight of the pieces that a stream may make before the worker has stored any more."""
+    is_parked: bool = False
 
     def in_order(self) -> Batch:
         if not self.outputs:

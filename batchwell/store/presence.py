@@ -2,6 +2,8 @@
 
 batchwell:workers    hash    node name -> JSON `WorkerReport`
     A report counts for LIVE_S by Redis's clock. The hash expires soon after the last worker goes.
+batchwell:reload     hash    a model's name, or "" for all -> when its reload was asked for
+    Expires within an hour.
 """
 
 from typing import Any, Literal
@@ -25,6 +27,27 @@ redis.call('HSET', key('{_KEY}'), ARGV[1], ARGV[2])
 redis.call('EXPIRE', key('{_KEY}'), {_FORGET_S})
 """
 
+_ASK_FOR_RELOAD = """
+local time = tostring(now())
+even_if_full()
+redis.call('HSET', key('batchwell:reload'), ARGV[1], time)
+redis.call('EXPIRE', key('batchwell:reload'), 3600)
+return time
+"""
+
+
+class Tensor(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+    dtype: str | None = None
+    shape: list[int] | None = None
+    """With the rows' axis, and -1 for any size. None if it is not known."""
+
+
+class Signature(msgspec.Struct):
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    provider: str | None = None
+
 
 class ServedModel(msgspec.Struct, kw_only=True):
     ready: bool
@@ -42,6 +65,12 @@ class ServedModel(msgspec.Struct, kw_only=True):
     revision: str | None = None
     sets_chunk_rows: bool = True
     """False if the config leaves the size of a file job's chunks open."""
+    streams: bool = False
+    signature: Signature | None = None
+    steps: list[str] = []
+    """The models that a pipeline calls."""
+    older: list[str] = []
+    """The revisions that stay loaded for jobs that began with them."""
 
 
 class WorkerReport(msgspec.Struct, kw_only=True):
@@ -67,6 +96,10 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     """How long a new request would wait behind the work that this worker holds."""
     runs_files: bool = False
     """Whether it takes detached file jobs."""
+    reloaded: float = 0.0
+    """It has dealt with the calls for a reload up to this time."""
+    reload_errors: dict[str, str] = {}
+    """By model, or "config"."""
 
     def serves(self, model: str) -> bool:
         return self.state == "ready" and model in self.models and self.models[model].ready
@@ -76,6 +109,7 @@ class Presence:
     def __init__(self, server: Server) -> None:
         self._server, self._key = server, server.key(_KEY)
         self._publish = server.script(_PUBLISH)
+        self._ask_for_reload = server.script(_ASK_FOR_RELOAD)
 
     def publish(self, report: WorkerReport) -> None:
         report.seen = _seconds(self._server.time())
@@ -83,6 +117,13 @@ class Presence:
 
     def withdraw(self, name: str) -> None:
         self._server.hdel(self._key, name)
+
+    def ask_for_reload(self, model: str | None) -> float:
+        return float(self._ask_for_reload(model or ""))
+
+    def reloads_asked(self) -> dict[str, float]:
+        found: Any = self._server.hgetall(self._server.key("batchwell:reload"))
+        return {model.decode(): float(time) for model, time in found.items()}
 
     def read(self) -> tuple[float, list[WorkerReport]]:
         """Redis's time, and the live workers by name."""

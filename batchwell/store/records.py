@@ -9,6 +9,7 @@ batchwell:record:<id>    hash    expires after the retention time, counted from 
     end          JSON    null for success, or [class name, message]; the first one written stands
     spare        JSON    a copy of a job's gather message, for the list named by spare_list
     gatherer     text    the delivery tag of the one gather message that counts
+    pin:<model>, streamed, digest    see `pins` and `streams`
 batchwell:jobs           set     the ids of jobs that have not ended; expires with the newest
 
 A worker's write names its lease, and is refused once that is lost.
@@ -32,7 +33,7 @@ from batchwell.wire import Parcel, Reference, RowError
 
 VERSION = 1
 
-_LUA = (
+LUA = (
     queues.LUA
     + """
 local record, jobs = key('batchwell:record:' .. ARGV[1]), key('batchwell:jobs')
@@ -160,7 +161,10 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     chunks: int = 0
     """0 for a request."""
     is_section: bool = False
-    """Part of a file job, whose own error budget decides when to give up."""
+    """Part of a file job or of a pipeline's job, which decides itself when to give up."""
+    owner: str | None = None
+    """The job of which it is a part, and whose pins it keeps to."""
+    is_stream: bool = False
 
     def outputs(
         self, parts: list[bytes | Reference], errors: list[RowError], truncated: list[int]
@@ -214,15 +218,15 @@ class Disowned(Exception):
 class Records:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._open = server.script(_LUA + _OPEN)
-        self._commit = server.script(_LUA + _COMMIT)
-        self._add_receipt = server.script(_LUA + _ADD_RECEIPT)
-        self._end = server.script(_LUA + _END)
-        self._claim_gather = server.script(_LUA + _CLAIM_GATHER)
+        self._open = server.script(LUA + _OPEN)
+        self._commit = server.script(LUA + _COMMIT)
+        self._add_receipt = server.script(LUA + _ADD_RECEIPT)
+        self._end = server.script(LUA + _END)
+        self._claim_gather = server.script(LUA + _CLAIM_GATHER)
         self._queue_spare = server.script(
-            _LUA + "if get('label') == ARGV[2] then even_if_full() queue_spare() end"
+            LUA + "if get('label') == ARGV[2] then even_if_full() queue_spare() end"
         )
-        self._delete = server.script(_LUA + _DELETE)
+        self._delete = server.script(LUA + _DELETE)
 
     def open(
         self,

@@ -5,6 +5,7 @@ batchwell:file:<id>        hash    expires after the retention time, counted fro
     seen       float   when it was written, by Redis's clock
     driver     text    the one process whose reports count
     cancel     1       someone has asked it to stop
+    pin:<model>    see `pins`
 batchwell:sections:<id>    set     the ids of its jobs that may be in Redis; expires likewise
 batchwell:writer:<output>  text    the driver that writes to an object store; expires in seconds
 batchwell:files            set     the ids of file jobs; expires with the newest

@@ -1,0 +1,116 @@
+"""kind = "classify" and "rerank": a sequence classifier on texts, or on pairs of them."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from batchwell import batches
+from batchwell.errors import InputError, ModelLoadError
+from batchwell.kinds import labels, precision, pretrained
+from batchwell.kinds.kind import Kind, P
+from batchwell.kinds.labels import LabelParams
+from batchwell.kinds.pretrained import PROBES, Tokens
+
+_PAIR_NAMES = (("text", "text_pair"), ("query", "passage"))
+
+
+class _SequenceModel(Kind[P]):
+    def load(self, device: str) -> None:
+        (self._folder,), self._device = self.fetch(), torch.device(device)
+        model = pretrained.model("AutoModelForSequenceClassification", self._folder, self.settings)
+        self._config, self._tokenizer = (
+            model.config,
+            pretrained.Tokenizer(self._folder, self.settings),
+        )
+        self._takes_types = "token_type_ids" in self._tokenizer.wrapper.model_input_names
+        if self._config.pad_token_id is None:  # A causal model finds a row's end by it.
+            self._config.pad_token_id = self._tokenizer.wrapper.eos_token_id
+        probes = self._tokenizer.encode([*PROBES, *zip(PROBES, reversed(PROBES), strict=True)])
+        self.precision, (self._model,) = precision.settle(
+            self.settings,
+            [model.to(self._device)],
+            self._device,
+            lambda trial: self._logits(trial, probes),
+            labels.agree,
+        )
+
+    def is_truncated(self, row: Tokens) -> bool:
+        return row.is_truncated
+
+    def cost(self, row: Tokens) -> int:
+        return len(row)
+
+    @torch.inference_mode()
+    def _logits(self, model: Any, batch: list[Tokens]) -> Tensor:
+        if not batch:
+            return torch.empty(0, self._config.num_labels)
+        ids, mask = pretrained.pad(batch, self._config.pad_token_id or 0, self._device)
+        inputs = {"input_ids": ids, "attention_mask": mask.long()}
+        if self._takes_types:
+            inputs["token_type_ids"], _ = pretrained.pad(
+                [row.types for row in batch], 0, self._device
+            )
+        return model(**inputs).logits.float().cpu()
+
+
+class Classifier(_SequenceModel[LabelParams]):
+    Params = LabelParams
+    example = PROBES[2]
+
+    def prepare(self, batch: Any, **params: Any) -> list[Tokens]:
+        return self._tokenizer.encode(list(map(_text_or_pair, batches.rows(batch))))
+
+    def predict(self, batch: list[Tokens], **params: Any) -> Any:
+        scores = labels.scores(self._logits(self._model, batch), self._config)
+        return labels.best(scores, self._config, self.params(params).top_k)
+
+
+class RerankParams(msgspec.Struct, frozen=True):
+    query: str | None = None
+
+
+class Reranker(_SequenceModel[RerankParams]):
+    Params = RerankParams
+    example = (PROBES[2], PROBES[3])
+
+    def load(self, device: str) -> None:
+        super().load(device)
+        if self._config.num_labels != 1:
+            raise ModelLoadError('It gives several scores a row. Serve it as kind = "classify".')
+        # sentence-transformers has kept this in three places. Its default is the sigmoid.
+        saved = self._folder / "config_sentence_transformers.json"
+        activation = (
+            (saved.exists() and msgspec.json.decode(saved.read_bytes()).get("activation_fn"))
+            or getattr(self._config, "sentence_transformers", {}).get("activation_fn")
+            or getattr(self._config, "sbert_ce_default_activation_function", "torch.nn.Sigmoid")
+        )
+        if not activation.startswith("torch.nn."):
+            raise ModelLoadError(f"The model's activation {activation} is not supported.")
+        self._activation = getattr(torch.nn, activation.rpartition(".")[2])()
+
+    def prepare(self, batch: Any, **params: Any) -> list[Tokens]:
+        query, rows = self.params(params).query, list(map(_text_or_pair, batches.rows(batch)))
+        if query is None and str in map(type, rows):
+            raise InputError('it takes [query, passage], or a passage with params={"query": ...}.')
+        return self._tokenizer.encode(
+            [(query, row) if isinstance(row, str) else row for row in rows]
+        )
+
+    def predict(self, batch: list[Tokens], **params: Any) -> Any:
+        return self._activation(self._logits(self._model, batch))[:, 0]
+
+
+def _text_or_pair(row: Any) -> str | tuple[str, str]:
+    if isinstance(row, dict):
+        names = next(
+            (names for names in (*_PAIR_NAMES, ("text",)) if row.keys() == set(names)), None
+        )
+        if names is None:
+            raise InputError("a pair's names are text and text_pair, or query and passage.")
+        row = [row[name] for name in names] if len(names) > 1 else row["text"]
+    if isinstance(row, list | tuple | np.ndarray) and len(row) == 2:
+        return str(pretrained.text(row[0])), str(pretrained.text(row[1]))
+    return str(pretrained.text(row))

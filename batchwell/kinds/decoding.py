@@ -1,0 +1,131 @@
+"""What is added to transformers' own decoding: seeds for each row, ensembles, and steps."""
+
+import inspect
+import math
+import queue
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+OnStep = Callable[[Tensor], bool]
+"""Gets the new tokens so far, and says whether to stop."""
+
+
+def seeds(prompts: Sequence[list[int]], samples: int, seed: int | None) -> list[Any]:
+    return [None if seed is None else [seed, n, *row] for row in prompts for n in range(samples)]
+
+
+class Sampler:
+    """Leaves one token possible in each row, drawn from that row's own generator.
+
+    With one generator for all, a row's text would depend on the others in its micro-batch.
+    """
+
+    def __init__(
+        self, seeds: list[Any], temperature: float, top_k: int | None, top_p: float
+    ) -> None:
+        self._chances = list(map(np.random.default_rng, seeds))
+        self._temperature = max(temperature, 1e-5)
+        self._cuts = [transformers.TopKLogitsWarper(top_k)] if top_k else []
+        self._cuts += [transformers.TopPLogitsWarper(top_p)] if top_p < 1 else []
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        scores = scores / self._temperature
+        for cut in self._cuts:
+            scores = cut(ids, scores)
+        # The greatest after Gumbel noise is a fair draw, and rounding seldom changes which it is.
+        uniform = np.stack([chance.random(scores.shape[1], np.float32) for chance in self._chances])
+        return (
+            scores - torch.from_numpy(uniform).to(scores.device).clamp(min=1e-20).log().neg().log()
+        )
+
+
+class Ensemble:
+    """Averages the next token's chances over the decoding model and these others."""
+
+    def __init__(self, models: list[Any], ids: Tensor, mask: Tensor, beams: int) -> None:
+        self._models, self._beams = models, beams
+        self._mask = mask.repeat_interleave(beams, 0)
+        self._encoded = [
+            model.get_encoder()(input_ids=ids, attention_mask=mask)[0].repeat_interleave(beams, 0)
+            if model.config.is_encoder_decoder
+            else None
+            for model in models
+        ]
+        self._caches: list[Any] = [None] * len(models)
+        self._last: Tensor | None = None
+
+    def __call__(self, ids: Tensor, scores: Tensor) -> Tensor:
+        if self._last is not None and self._beams > 1:
+            self._follow_beams(ids, self._last)
+        new = ids if self._last is None else ids[:, -1:]
+        self._last = ids.clone()
+        found = [scores, *(self._step(at, ids, new) for at in range(len(self._models)))]
+        mean = torch.stack([each.log_softmax(-1) for each in found]).logsumexp(0) - math.log(
+            len(found)
+        )
+        return mean.masked_fill(scores == -torch.inf, -torch.inf)  # What is ruled out stays so.
+
+    def _follow_beams(self, ids: Tensor, last: Tensor) -> None:
+        """The search does not say which beam each one goes on from, but their tokens do."""
+        now, before = (each.unflatten(0, (-1, self._beams)) for each in (ids[:, :-1], last))
+        parents = (now[:, :, None] == before[:, None]).all(-1).int().argmax(-1)
+        firsts = torch.arange(0, len(ids), self._beams, device=ids.device)
+        for cache in self._caches:
+            cache.reorder_cache((parents + firsts[:, None]).flatten())
+
+    def _step(self, at: int, ids: Tensor, new: Tensor) -> Tensor:
+        inputs: dict[str, Any] = {"attention_mask": self._mask}
+        if (encoded := self._encoded[at]) is not None:
+            inputs |= {"encoder_outputs": (encoded,), "decoder_input_ids": new}
+        else:
+            mask = torch.nn.functional.pad(
+                self._mask, (0, ids.shape[1] - self._mask.shape[1]), value=1
+            )
+            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -new.shape[1] :]
+            inputs = {"input_ids": new, "attention_mask": mask, "position_ids": positions}
+        model = self._models[at]
+        # transformers has renamed it.
+        name = (
+            "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        )
+        found = model(**inputs, **{name: self._caches[at]}, use_cache=True)
+        self._caches[at] = next(found[key] for key in ("cache", "past_key_values") if key in found)
+        return found.logits[:, -1].float()
+
+
+class Watcher:
+    def __init__(self, on_step: OnStep, start: int) -> None:
+        self._on_step, self._start = on_step, start
+
+    def __call__(self, ids: Tensor, *_: Any, **__: Any) -> Tensor:
+        return ids.new_full((len(ids),), self._on_step(ids[:, self._start :]), dtype=torch.bool)
+
+
+def steps(generate: Callable[[OnStep], Any]) -> Generator[Tensor, None, None]:
+    """Turns the callback into an iterator. The model works only while a step is being asked for."""
+    made: queue.SimpleQueue[Tensor | None] = queue.SimpleQueue()
+    is_asked, is_closed = threading.Semaphore(0), threading.Event()
+
+    def on_step(ids: Tensor) -> bool:
+        made.put(ids)
+        is_asked.acquire()
+        return is_closed.is_set()
+
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(generate, on_step)
+        running.add_done_callback(lambda _: made.put(None))
+        try:
+            while (ids := made.get()) is not None:
+                yield ids
+                is_asked.release()
+        finally:
+            is_closed.set()
+            is_asked.release(2)  # transformers may run a step ahead of its check.
+        running.result()

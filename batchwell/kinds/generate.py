@@ -1,0 +1,177 @@
+"""kind = "generate": text in and text out, from an encoder-decoder or a causal model."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+from batchwell.errors import InputError, ModelLoadError
+from batchwell.kinds import decoding, precision, pretrained
+from batchwell.kinds.kind import Kind
+from batchwell.kinds.pretrained import PROBES, Tokens
+
+_Few = Annotated[int, Meta(ge=1, le=16)]
+
+
+class GenerateParams(msgspec.Struct, frozen=True):
+    prefix: Annotated[str, Meta(max_length=100_000)] = ""
+    max_new_tokens: Annotated[int, Meta(ge=1, le=4096)] = 128
+    min_new_tokens: Annotated[int, Meta(ge=0, le=4096)] = 0
+    num_beams: _Few | None = None
+    n_best: _Few | None = None
+    length_penalty: Annotated[float, Meta(ge=-10, le=10)] | None = None
+    temperature: Annotated[float, Meta(ge=0, le=10)] = 0
+    top_k: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] = 1
+    seed: Annotated[int, Meta(ge=0)] | None = None
+
+
+class _Prompt(Tokens):
+    cost = 0
+
+
+class Generator(Kind[GenerateParams]):
+    Params = GenerateParams
+    # Each step is cheap for one more row, and a row's cost includes what it may add.
+    budget_scale = 4
+
+    def load(self, device: str) -> None:
+        folders, self._device = self.fetch(), torch.device(device)
+        config = pretrained.config(folders[0], self.settings)
+        self._is_causal = not config.is_encoder_decoder
+        loader = "AutoModelForCausalLM" if self._is_causal else "AutoModelForSeq2SeqLM"
+        models = [
+            pretrained.model(loader, path, self.settings).to(self._device) for path in folders
+        ]
+        self._tokenizer, *others = (pretrained.Tokenizer(path, self.settings) for path in folders)
+        wrapper, self._generation = self._tokenizer.wrapper, models[0].generation_config
+        if any(other.wrapper.get_vocab() != wrapper.get_vocab() for other in others):
+            raise ModelLoadError("The checkpoints of an ensemble must have the same vocabulary.")
+        if self._is_causal and self._tokenizer.rust:
+            self._tokenizer.rust.no_truncation()  # What fits depends on the caller's parameters.
+        self._padding = (
+            wrapper.eos_token_id if wrapper.pad_token_id is None else wrapper.pad_token_id
+        )
+        self._positions = getattr(config, "max_position_embeddings", 0) or 2**20
+        self.check_params()
+        self.precision, self._models = precision.settle(
+            self.settings, models, self._device, self._probe
+        )
+        self.predict(self.prepare(PROBES[2:3]), max_new_tokens=2, min_new_tokens=0)
+
+    def check_params(self, **params: Any) -> None:
+        asked = self.params(params)
+        if asked.temperature and (asked.num_beams or 1) > 1:
+            raise InputError("give a temperature for sampling, or num_beams, and not both.")
+        if not asked.temperature and (asked.n_best or 1) > self._beams(asked):
+            raise InputError("n_best needs a temperature, or num_beams at least as large.")
+        if not asked.min_new_tokens <= asked.max_new_tokens < self._positions:
+            raise InputError(
+                f"max_new_tokens must be from min_new_tokens to {self._positions - 1}."
+            )
+
+    def prepare(self, batch: Any, **params: Any) -> list[_Prompt]:
+        asked, rows = self.params(params), pretrained.rows_of(batch, "texts")
+        encoded = self._tokenizer.encode([asked.prefix + pretrained.text(row) for row in rows])
+        return [self._prompt(tokens, asked) for tokens in encoded]
+
+    def is_truncated(self, row: _Prompt) -> bool:
+        return row.is_truncated
+
+    def cost(self, row: _Prompt) -> int:
+        return row.cost
+
+    def predict(self, batch: list[_Prompt], **params: Any) -> Any:
+        asked = self.params(params)
+        texts = list(map(self._text, self._generate(batch, asked, self._beams(asked)).tolist()))
+        size = asked.n_best
+        return [texts[at : at + size] for at in range(0, len(texts), size)] if size else texts
+
+    def stream(self, batch: list[_Prompt], **params: Any) -> Iterator[tuple[int, str]]:
+        asked = self.params(params)
+        if (asked.num_beams or 1) > 1 or asked.n_best:
+            raise InputError("it cannot stream with num_beams or n_best: the best is known last.")
+        shown, texts = [""] * len(batch), []
+        with closing(decoding.steps(partial(self._generate, batch, asked, 1))) as steps:
+            for ids in steps:
+                texts = list(map(self._text, ids.tolist()))
+                # A character may take several tokens, and a space may yet be tidied away.
+                yield from _news(shown, [text.rstrip("\ufffd").rstrip() for text in texts])
+        yield from _news(shown, texts)
+
+    def _beams(self, asked: GenerateParams) -> int:
+        return 1 if asked.temperature else asked.num_beams or self._generation.num_beams or 1
+
+    def _prompt(self, tokens: Tokens, asked: GenerateParams) -> _Prompt:
+        """A causal model keeps the end of a prompt that leaves too little room."""
+        room = self._positions - asked.max_new_tokens if self._is_causal else len(tokens)
+        prompt = _Prompt(tokens[-room:] or [self._tokenizer.wrapper.bos_token_id or self._padding])
+        prompt.is_truncated = tokens.is_truncated or len(tokens) > room
+        # A translation is about as long as its source.
+        added = asked.max_new_tokens if self._is_causal else min(asked.max_new_tokens, len(prompt))
+        prompt.cost = (len(prompt) + added) * max(self._beams(asked), asked.n_best or 1)
+        return prompt
+
+    def _text(self, ids: list[int]) -> str:
+        return self._tokenizer.wrapper.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+
+    @torch.inference_mode()
+    def _generate(
+        self,
+        batch: list[_Prompt],
+        asked: GenerateParams,
+        beams: int,
+        on_step: decoding.OnStep | None = None,
+    ) -> Tensor:
+        """The new tokens, with each row's `n_best` side by side."""
+        samples = (asked.n_best or 1) if asked.temperature else 1
+        rows = [row for row in batch for _ in range(samples)]
+        ids, mask = pretrained.pad(rows, self._padding, self._device, left=self._is_causal)
+        start = ids.shape[1] if self._is_causal else 1
+        first, *others = self._models
+        processors: list[Any] = (
+            [decoding.Ensemble(others, ids, mask.long(), beams)] if others else []
+        )
+        if asked.temperature:
+            seeds = decoding.seeds(batch, samples, asked.seed)
+            processors.append(decoding.Sampler(seeds, asked.temperature, asked.top_k, asked.top_p))
+        options = {
+            "min_new_tokens": asked.min_new_tokens or None,
+            "length_penalty": asked.length_penalty,
+        }
+        return first.generate(
+            input_ids=ids,
+            attention_mask=mask.long(),
+            pad_token_id=self._padding,
+            do_sample=False,
+            num_beams=beams,
+            num_return_sequences=(asked.n_best or 1) // samples,
+            max_new_tokens=asked.max_new_tokens,
+            logits_processor=processors,
+            stopping_criteria=[decoding.Watcher(on_step, start)] if on_step else [],
+            **{name: value for name, value in options.items() if value is not None},
+        )[:, start:]
+
+    @torch.inference_mode()
+    def _probe(self, model: Any) -> Tensor:
+        """The chances of each probe's first new token."""
+        rows, found = self._tokenizer.encode(PROBES[1:]), []
+        for ids in (torch.tensor([row], device=self._device) for row in rows):
+            start = self._generation.decoder_start_token_id or 0
+            inputs = {} if self._is_causal else {"decoder_input_ids": ids.new_tensor([[start]])}
+            found.append(model(input_ids=ids, **inputs).logits[0, -1].float().softmax(0))
+        return torch.stack(found)
+
+
+def _news(shown: list[str], texts: list[str]) -> Iterator[tuple[int, str]]:
+    for row, text in enumerate(texts):
+        if len(text) > len(shown[row]):
+            piece, shown[row] = text[len(shown[row]) :], text
+            yield row, piece

@@ -1,0 +1,56 @@
+"""What the ready-made predictors share: their source, and parameters that are checked."""
+
+import importlib
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import msgspec
+
+from batchwell import sources
+from batchwell.errors import InputError, ModelLoadError, suggest
+from batchwell.predictor import Predictor
+from batchwell.settings import ModelSettings
+
+P = TypeVar("P", bound=msgspec.Struct)
+
+
+class Kind(Predictor, Generic[P]):
+    """The config's `options` are defaults for the callers' parameters."""
+
+    Params: type[P]
+    default_source: ClassVar[str | None] = None
+
+    def __init__(self, settings: ModelSettings, base: Path, **defaults: Any) -> None:
+        self.settings, self._base, self._defaults = settings, base, defaults
+        try:
+            self.params({})
+        except InputError as error:
+            raise ModelLoadError(f"In its options: {error}") from None
+
+    def fetch(self) -> list[Path]:
+        names = self.settings.sources or [self.default_source or ""]
+        found = [sources.load(n, self._base, self.settings.trust_remote_code) for n in names]
+        self.revision = "+".join(each.revision for each in found)
+        return [each.path for each in found]
+
+    def params(self, given: dict[str, Any]) -> P:
+        given, known = self._defaults | given, self.Params.__struct_fields__
+        for name in given.keys() - set(known):
+            raise InputError(f"it has no parameter {name!r}. {suggest(name, known)}")
+        try:
+            return msgspec.convert(given, self.Params)
+        except msgspec.ValidationError as error:
+            raise InputError(f"a parameter is wrong: {str(error).replace('`$.', '`')}") from None
+
+    def check_params(self, **params: Any) -> None:
+        self.params(params)
+
+
+def extra(module: str, name: str) -> Any:
+    """A module that only one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModelLoadError(
+            f"It needs {error.name}. In Batchwell's folder, run: pip install '.[{name}]'"
+        ) from None

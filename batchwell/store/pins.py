@@ -1,0 +1,43 @@
+"""The version of each model that a job began with, and so keeps to.
+
+A pin is the field `pin:<model>` of its owner's hash: the record of a job, or a file job's report.
+"""
+
+from typing import NamedTuple
+
+from batchwell.store.server import Server
+
+_SETTLE = """
+local owner, field, revision = key('batchwell:' .. ARGV[1]), 'pin:' .. ARGV[2], ARGV[3]
+if revision ~= '' and redis.call('EXISTS', owner) == 1 then
+    even_if_full()
+    redis.call('HSETNX', owner, field, tostring(now()) .. ' ' .. revision)
+end
+return redis.call('HGET', owner, field)
+"""
+
+
+class Pin(NamedTuple):
+    revision: str
+    since: float
+    """By Redis's clock. It tells apart two loads that claim the same revision."""
+
+
+class Pins:
+    def __init__(self, server: Server) -> None:
+        self._settle = server.script(_SETTLE)
+
+    def settle(self, owner: str, model: str, revision: str | None = None) -> Pin | None:
+        """The pin that stands, which is `revision` if there was none."""
+        if (found := self._settle(owner, model, revision or "")) is None:
+            return None
+        since, _, pinned = found.decode().partition(" ")
+        return Pin(pinned, float(since))
+
+
+def of_job(id: str) -> str:
+    return f"record:{id}"
+
+
+def of_file_job(id: str) -> str:
+    return f"file:{id}"

@@ -1,0 +1,63 @@
+"""The pieces of a streamed request that its caller has not read yet.
+
+batchwell:stream:<id>    stream    expires after the retention time; the caller deletes it
+    An entry's id is the weight of all the pieces up to it. The last is empty, and marks the end.
+
+The request's record holds that weight as `streamed`, and a digest of those pieces as `digest`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from batchwell.store import records
+from batchwell.store.server import Server
+from batchwell.wire import Buffer
+
+END = b""
+
+_MAX_UNREAD_WEIGHT = 256
+
+_APPEND = f"""
+local stream, lease, digest, ttl = key('batchwell:stream:' .. ARGV[1]), ARGV[2], ARGV[3], ARGV[4]
+if not get('label') or get('end') or not holds(lease) then return 'unwanted' end
+if get('digest') == digest then return 'stored' end
+local oldest = redis.call('XRANGE', stream, '-', '+', 'COUNT', 1)[1]
+local unread = oldest and get('streamed') - string.match(oldest[1], '^%d+') or 0
+if unread >= {_MAX_UNREAD_WEIGHT} then return 'full' end
+for i = 5, #ARGV, 2 do redis.call('XADD', stream, ARGV[i], 'piece', ARGV[i + 1]) end
+redis.call('HSET', record, 'streamed', ARGV[#ARGV - 1], 'digest', digest)
+redis.call('EXPIRE', stream, ttl)
+return 'stored'
+"""
+
+
+class Streams:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._append = server.script(records.LUA + _APPEND)
+        self._stored = server.script(records.LUA + "return {get('streamed'), get('digest')}")
+
+    def stored(self, id: str) -> tuple[int, bytes]:
+        """The weight and the digest of what earlier attempts have stored."""
+        weight, digest = self._stored(id)
+        return int(weight or 0), digest or b""
+
+    def append(
+        self, id: str, lease: str, entries: Sequence[tuple[int, Buffer]], digest: bytes, ttl: int
+    ) -> Literal["stored", "full", "unwanted"]:
+        flat = [part for entry in entries for part in entry]
+        return self._append(id, lease, digest, ttl, *flat).decode()
+
+    def read(self, id: str, after: int, seconds: float) -> list[tuple[int, bytes]]:
+        """Waits for pieces after a weight, and frees those up to it."""
+        key = self._key(id)
+        self._server.xtrim(key, minid=after + 1, approximate=False)
+        found: Any = self._server.xread({key: after}, block=int(seconds * 1000))
+        entries = found[0][1] if found else []
+        return [(int(id.partition(b"-")[0]), fields[b"piece"]) for id, fields in entries]
+
+    def delete(self, id: str) -> None:
+        self._server.unlink(self._key(id))
+
+    def _key(self, id: str) -> str:
+        return self._server.key(f"batchwell:stream:{id}")

@@ -1,0 +1,32 @@
+"""A model loaded as a predictor process loads it, but in the test's own."""
+
+import msgspec
+import numpy as np
+
+from batchwell import batches
+from batchwell.runtime.model import Model
+from batchwell.runtime.protocol import Load
+from batchwell.settings import ModelSettings
+
+
+class Loaded:
+    def __init__(self, kind, source, **settings):
+        source = list(map(str, source)) if isinstance(source, list) else str(source)
+        settings = msgspec.convert({"kind": kind, "source": source, **settings}, ModelSettings)
+        self.model = Model(Load("it", settings, "cpu", "."))
+        self.model.warm()
+
+    def __call__(self, batch, **params):
+        self.model.check(params)
+        return self.model.predict(self.model.prepare(batch, params)[0], params)
+
+    def alone(self, batch, **params):
+        """Each row in a micro-batch of its own."""
+        return batches.join([self(row, **params) for row in batches.split(batch, 1)])
+
+
+def assert_same_labels(ours, theirs):
+    assert [each["label"] for each in ours] == [each["label"] for each in theirs]
+    np.testing.assert_allclose(
+        *([each["score"] for each in found] for found in (ours, theirs)), atol=1e-4
+    )

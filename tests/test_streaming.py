@@ -1,0 +1,100 @@
+"""`Client.stream` and `Job.chunks`."""
+
+from contextlib import closing
+from itertools import islice
+
+import psutil
+import pytest
+from harness import PROBE, new_site, until
+
+from batchwell import CancelledError, InputError, LostError, PredictorError, ResultTimeoutError
+
+COUNTS = '[models.counts]\npredictor = "predictors:Counts"\nchunk_rows = 2\n'
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with new_site(tmp_path_factory.mktemp("streams")) as site:
+        site.configure(f"{COUNTS}timeout_s = 3\n{PROBE}")
+        site.worker()
+        yield site
+
+
+@pytest.fixture
+def stream(cluster):
+    yield lambda batch, **params: cluster.client.stream(batch, "counts", params, timeout=60)
+    until(lambda: not cluster.keys("batchwell:stream:", "batchwell:record:"))
+
+
+def test_each_row_gets_its_pieces_in_order(cluster, stream):
+    pieces = list(stream([3, 0, 500]))
+    assert pieces == [(0, 0), (0, 1), (0, 2), *((2, n) for n in range(500))]
+    assert list(stream([])) == [] and not cluster.keys()
+
+
+def test_an_error_comes_once_after_the_pieces_before_it(stream):
+    pieces = stream([-2])
+    assert list(islice(pieces, 2)) == [(0, 0), (0, 1)]
+    with pytest.raises(PredictorError, match="a negative row"):
+        next(pieces)
+    assert list(pieces) == []
+    with pytest.raises(InputError, match="Did you mean 'pause'"):
+        next(stream([1], pase=1))
+
+
+def test_an_endless_stream_lets_others_by_and_stops_when_it_is_closed(cluster, stream, tmp_path):
+    with closing(stream([10**9], pause=0.02, log=str(tmp_path / "log"))) as pieces:
+        assert next(pieces) == (0, 0)
+        assert cluster.client.infer([7], "counts", timeout=60) == [7]
+        assert list(stream([2])) == [(0, 0), (0, 1)]
+        assert next(pieces) == (0, 1) and not (tmp_path / "log.closed").exists()
+    until((tmp_path / "log.closed").exists)
+
+
+def test_a_reader_that_stalls_holds_the_model_back_and_is_dropped(cluster, stream, tmp_path):
+    pieces = stream([10**9], size=2**20, log=str(tmp_path / "log"))
+    next(pieces)
+    until((tmp_path / "log.closed").exists)
+    assert int((tmp_path / "log").read_text()) < 50
+    with pytest.raises(CancelledError, match="read nothing"):
+        list(pieces)
+    assert cluster.reports()[0].models["counts"].restarts == 0
+
+
+def test_a_jobs_chunks_come_in_order_before_it_ends(cluster):
+    client, rows = cluster.client, [*range(16), "hold"]
+    job = client.submit(rows, "probe", {"sleep": 0.1}, partial=True)
+    assert [(first, len(part.rows)) for first, part in job.chunks(60)] == [(0, 8), (8, 8), (16, 1)]
+    job.forget()
+    long = client.submit(list(range(2000)), "probe", {"sleep": 0.1})
+    first_row, outputs = next(long.chunks(60))
+    assert (first_row, outputs[7]["row"], long.progress().state) == (0, 7, "pending")
+    long.forget()
+    for batch in (rows, rows[:2]):
+        found = [(index, output["row"]) for index, output in client.stream(batch, "probe")]
+        assert found == list(enumerate(batch))
+    with pytest.raises(PredictorError, match="row 16"):
+        list(client.stream([*range(16), "raise"], "probe"))
+
+
+def test_no_piece_is_shown_twice_whatever_dies(site):
+    with pytest.raises(ResultTimeoutError, match="No worker"):
+        next(site.client.stream([1], "counts", timeout=0.1))
+    site.configure(f"lease_s = 2\n{COUNTS}")
+    first = site.worker("gpu0")
+
+    def predictor():
+        return psutil.Process(first.pid).children()[0]
+
+    salted = site.client.stream([1000], "counts", {"pause": 0.01, "salted": True}, queue="gpu0")
+    next(salted)
+    predictor().kill()
+    with pytest.raises(LostError, match="other pieces"):
+        list(salted)
+    pieces = site.client.stream([150], "counts", {"pause": 0.01}, queue="gpu0", timeout=60)
+    seen = list(islice(pieces, 10))
+    predictor().kill()
+    seen += islice(pieces, 40)
+    first.kill()
+    site.worker("gpu0")
+    assert [*seen, *pieces] == [(0, n) for n in range(150)]
