@@ -1,6 +1,8 @@
 """Batch inference on Celery and Redis. The names here are the library's whole public surface."""
 
-from batchwell.client import Client, Job
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from batchwell.errors import (
     BatchwellError,
     CancelledError,
@@ -22,9 +24,12 @@ from batchwell.errors import (
 )
 from batchwell.partial import PartialResult
 from batchwell.predictor import Predictor
-from batchwell.store.records import Progress
-from batchwell.store.reports import JobReport
 from batchwell.version import __version__
+
+if TYPE_CHECKING:
+    from batchwell.client import Client, Job
+    from batchwell.store.records import Progress
+    from batchwell.store.reports import JobReport
 
 __all__ = [
     "BatchwellError",
@@ -52,3 +57,10 @@ __all__ = [
     "WireError",
     "__version__",
 ]
+
+
+def __getattr__(name: str) -> object:
+    # A predictor's process has no use for Celery's app or Redis, and starts sooner without them.
+    if name in __all__:
+        return getattr(import_module("batchwell.client"), name)
+    raise AttributeError(f"module 'batchwell' has no attribute {name!r}")

@@ -39,8 +39,8 @@ class Graph(NamedTuple):
     @classmethod
     def of(cls, given: list[str] | dict[str, Step] | None, output: str | list[str] | None) -> Self:
         steps = _of_sequence(given) if isinstance(given, list) else given
-        if not steps:
-            raise ValueError("a pipeline needs steps")
+        if not steps or not any(step.model for step in steps.values()):
+            raise ValueError("a pipeline needs steps, and a model among them")
         if bad := [name for name in steps if name == INPUT or "." in name]:
             raise ValueError(f"a step cannot be named {bad[0]!r}")
         reads = {name: step.reads for name, step in steps.items()}

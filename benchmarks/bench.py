@@ -1,12 +1,13 @@
 """The running systems that the measures compare, and the way in which they are timed."""
 
+import argparse
 import gc
 import json
 import os
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,19 @@ class Bench:
     client: Client
     app: App
     peers: dict[str, Celery]
+
+
+def parser(module: str, measures: Collection[str]) -> argparse.ArgumentParser:
+    def known(name: str) -> str:
+        if name not in measures:
+            raise argparse.ArgumentTypeError(f"no such measure: {name}")
+        return name
+
+    found = argparse.ArgumentParser(prog=f"python -m {module}")
+    found.add_argument("texts", type=Path, help='JSON Lines, with a "text" in each')
+    found.add_argument("measures", nargs="*", type=known, help=f"default: {' '.join(measures)}")
+    found.add_argument("--rounds", type=int, default=3)
+    return found
 
 
 def read_texts(path: Path) -> list[str]:

@@ -1,6 +1,5 @@
 """python -m benchmarks.files TEXTS.jsonl [MEASURE ...] [--ray PYTHON]"""
 
-import argparse
 import itertools
 import json
 import os
@@ -26,7 +25,7 @@ import pyarrow.parquet as pq
 
 from batchwell import Client
 from benchmarks import rig
-from benchmarks.bench import print_table, race, rates, ratio, read_texts
+from benchmarks.bench import parser, print_table, race, rates, ratio, read_texts
 from benchmarks.cheap import BATCH_ROWS, cheap_vectors
 from client.children import Child
 from client.local import LocalCluster
@@ -230,14 +229,9 @@ def _rows_run(cluster: rig.Rig) -> int:
 
 def main() -> None:
     measures = {measure.__name__: measure for measure in (scale, ray, kills, model)}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.files")
-    parser.add_argument("texts", type=Path, help='JSON Lines, with a "text" in each')
-    parser.add_argument("measures", nargs="*", help=f"default: {' '.join(measures)}")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--ray", help="the Python of an environment that has ray[data]")
-    arguments = parser.parse_args()
-    if unknown := set(arguments.measures) - measures.keys():
-        parser.error(f"no such measure: {', '.join(unknown)}")
+    flags = parser("benchmarks.files", measures)
+    flags.add_argument("--ray", help="the Python of an environment that has ray[data]")
+    arguments = flags.parse_args()
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
         trial = Trial(read_texts(arguments.texts), arguments.rounds, Path(folder), arguments.ray)
         print_table(

@@ -23,7 +23,7 @@ from worker_config.work import Abandoned, Outputs, Work
 
 MAX_LAPSES = 5
 
-_PASS_ON_S = 0.2
+_PASS_ON_S, _NEXT_REPORTS_S = 0.2, 3.0
 
 
 class Attempt:
@@ -101,10 +101,13 @@ class Attempt:
 
     def _leave_to_others(self, model: str, revision: str) -> NoReturn:
         """This worker lacks the version with which the chunk's job began."""
-        served = [w.models[model] for w in self._link.router.cluster().workers if model in w.models]
-        if any(each.revision in (None, revision) or revision in each.older for each in served):
+        # A worker that has just switched to it has yet to say so.
+        gives_up = time.monotonic() + _NEXT_REPORTS_S
+        while time.monotonic() < gives_up:
             time.sleep(_PASS_ON_S)
-            raise Abandoned
+            served = [w.models[model] for w in self._link.presence.read()[1] if model in w.models]
+            if any(each.revision in (None, revision) or revision in each.older for each in served):
+                raise Abandoned
         raise LostError(
             f"The job began with revision {revision} of {model!r}, which no worker holds any more. "
             "Send it again. `batchwell reload` keeps a version for its jobs, and a restart cannot."

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from worker_config.host import Host
 
 _FULL_PAUSE_S = 0.05
+# How long a worker that is stopping lets a stream go on, before it leaves it to another.
+_LAST_S = 15.0
 
 
 class StreamSink:
@@ -34,12 +36,14 @@ class StreamSink:
     ) -> None:
         self._streams, self._id, self._lease, self._check = streams, id, lease, check
         self._host, self._patience_s = host, host.models[model].timeout_s
+        self._leaves: float | None = None
 
     def begin(self) -> None:
         self._weight, self._digest = 0, b""
         self._stored_weight, self._stored_digest = self._streams.stored(self._id)
 
     def put(self, pieces: Sequence[Buffer]) -> None:
+        self._leave_if_stopping()
         entries = []
         for piece in pieces:
             is_repeat = self._weight < self._stored_weight
@@ -57,6 +61,12 @@ class StreamSink:
         if entries:
             self._store(entries)
 
+    def _leave_if_stopping(self) -> None:
+        if self._host.state == "stopping":
+            self._leaves = self._leaves or time.monotonic() + _LAST_S
+            if time.monotonic() > self._leaves:
+                raise Abandoned
+
     def _store(self, entries: list[tuple[int, Buffer]]) -> None:
         gives_up, ttl = time.monotonic() + self._patience_s, self._host.settings.retention_s
         while (
@@ -65,8 +75,7 @@ class StreamSink:
             self._check()
             if answer == "unwanted":
                 raise Disowned
-            if self._host.state == "stopping":
-                raise Abandoned
+            self._leave_if_stopping()
             if time.monotonic() > gives_up:
                 raise CancelledError(
                     f"The stream's caller read nothing for {self._patience_s:g} s."

@@ -22,6 +22,9 @@ for name in list(os.environ):
     if name.startswith(("BATCHWELL_", "CELERY_", "FLOWER_", "OMP_")):
         del os.environ[name]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Several tests share the cores, and torch's idle threads would spin on them.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session", autouse=True)

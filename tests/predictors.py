@@ -29,6 +29,7 @@ class Scaled(Predictor):
 
     def __init__(self, scale):
         self.scale = scale
+        self.stream = object()  # As a CUDA stream would be, which is no hook.
 
     def predict(self, batch, offset=0):
         return np.asarray(batch) * self.scale + offset

@@ -111,7 +111,9 @@ def test_leaving_out_the_padding_changes_no_token(architecture):
     mask = torch.arange(9) < torch.tensor([[9], [1], [5]])
     ids = torch.randint(2, 50, mask.shape).masked_fill(~mask, config.pad_token_id)
     stock = model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-    torch.testing.assert_close(unpadded.forward(model, ids, mask)[mask], stock[mask])
+    torch.testing.assert_close(
+        unpadded.forward(model, ids, mask, model.config.num_hidden_layers)[mask], stock[mask]
+    )
 
 
 def test_the_stock_forward_pass_is_kept_for_a_model_that_would_differ(folder):

@@ -153,6 +153,9 @@ def test_a_bad_pipeline_fails_at_the_start(tmp_path, steps, cause):
 
 def test_members_are_combined_by_vote_or_by_their_scores():
     assert combining.vote([np.array([1, 5]), [2, 6], [2, 7]]) == [2, 5]
+    ragged = [np.arange(1), np.arange(2)]
+    for combine in (combining.mean, combining.vote):
+        assert [row.tolist() for row in combine([ragged, ragged])] == [[0], [0, 1]]
     members = [
         [{"label": name, "score": score}] for name, score in (("a", 0.9), ("b", 0.3), ("b", 0.3))
     ]

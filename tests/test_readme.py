@@ -6,6 +6,7 @@ import sys
 from importlib import resources
 
 from harness import BIN, ROOT
+from rows import json_lines
 
 BLOCKS = re.findall(r"```(python|toml)\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
 
@@ -44,7 +45,8 @@ def test_the_examples_run(site):
     shutil.copy(resources.files("sklearn") / "datasets/images/flower.jpg", folder)
     (folder / "torn.jpg").write_bytes((folder / "flower.jpg").read_bytes()[:9000])
     assert "2 images, of which 1 failed" in run("classify_images", folder, "out.jsonl")
-    assert '"output_label":"daisy"' in (site.folder / "out.jsonl").read_text()
+    flower, torn = json_lines(site.folder / "out.jsonl")
+    assert flower["output_label"] and torn["output_label"] is None
 
 
 def test_the_demo_finds_a_function_by_its_meaning(site):

@@ -104,3 +104,16 @@ def test_a_watched_folder_and_config_are_followed(site):
     time.sleep(0.06)  # The age at which a caller renews its view of the workers.
     assert answer(site, "new") == 2 and site.client.infer([0] * 300, "new", timeout=60) == [2] * 300
     assert "restart: lease_s" in site.reports()[0].reload_errors["config"]
+
+
+def test_a_pipeline_switches_only_once_its_new_step_is_served(site):
+    weigh(site, 1)
+    site.configure(f'[models.line]\nkind = "pipeline"\nsteps = ["m"]\n{SOURCED}')
+    site.worker()
+    new = f'[models.line]\nkind = "pipeline"\nsteps = ["echo"]\n{SOURCED}[models.echo]\n'
+    site.configure(new + 'predictor = "predictors:FailsToLoad"')
+    assert "needs 'echo'" in site.run("batchwell", "reload", "line").stderr
+    assert answer(site, "line") == 1
+    site.configure(new.replace("echo", "mended") + 'predictor = "predictors:Echo"')
+    assert site.run("batchwell", "reload", "line").returncode == 0
+    assert answer(site, "line") == 0 and not site.reports()[0].reload_errors

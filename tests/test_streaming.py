@@ -1,6 +1,6 @@
 """`Client.stream` and `Job.chunks`."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import islice
 
 import psutil
@@ -49,6 +49,16 @@ def test_an_endless_stream_lets_others_by_and_stops_when_it_is_closed(cluster, s
         assert list(stream([2])) == [(0, 0), (0, 1)]
         assert next(pieces) == (0, 1) and not (tmp_path / "log.closed").exists()
     until((tmp_path / "log.closed").exists)
+
+
+def test_open_streams_leave_room_for_requests(site):
+    site.configure(COUNTS + PROBE)
+    site.worker()
+    with ExitStack() as stack:
+        for _ in range(130):
+            pieces = site.client.stream([10**9], "counts", timeout=60)
+            next(stack.enter_context(closing(pieces)))
+        assert site.client.infer([1], "probe", timeout=60)
 
 
 def test_a_reader_that_stalls_holds_the_model_back_and_is_dropped(cluster, stream, tmp_path):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell import batches, graph
+from batchwell import batches, graph, wire
 from batchwell.batches import Batch, Indices
 from batchwell.errors import InputError, suggest
 
@@ -38,16 +38,18 @@ def _select(path: str, made: dict[str, Rows]) -> Rows:
     if isinstance(batch, dict) and column in batch:
         return Rows(places, batch[column])
     rows = list(batches.rows(batch))
-    if lacking := [row for row in rows if not isinstance(row, dict) or column not in row]:
-        names = map(str, lacking[0]) if isinstance(lacking[0], dict) else ()
+    if not any(isinstance(row, dict) and column in row for row in rows):
+        names = map(str, rows[0]) if isinstance(rows[0], dict) else ()
         raise InputError(f"{step!r} has no column {column!r}. {suggest(column, names)}")
-    return Rows(places, [row[column] for row in rows])
+    # None for a row that lacks it, which is then the next step's to refuse.
+    return Rows(places, [row.get(column) if isinstance(row, dict) else None for row in rows])
 
 
 def mean(members: list[Any]) -> Batch:
     """Of numbers of one shape, or of each label's score."""
     if not any(map(_labels, members[0][:1])):
-        return np.mean(np.stack(members), axis=0)
+        means = [np.mean(row, axis=0) for row in zip(*members, strict=True)]
+        return means if len({each.shape for each in means}) > 1 else np.stack(means)
     return [_best(row, weigh=lambda label: label["score"]) for row in zip(*members, strict=True)]
 
 
@@ -57,9 +59,14 @@ def vote(members: list[Any]) -> Batch:
     return [
         _best([_labels(answer)[0] for answer in row], weigh=lambda _: 1)
         if _labels(row[0])
-        else max(row, key=row.count)
+        else _commonest(row)
         for row in rows
     ]
+
+
+def _commonest(answers: tuple[Any, ...]) -> Any:
+    encoded = list(map(wire.dumps, answers))  # Arrays cannot be compared as they are.
+    return answers[encoded.index(max(encoded, key=encoded.count))]
 
 
 def _labels(answer: Any) -> list[dict[str, Any]]:

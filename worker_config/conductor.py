@@ -47,7 +47,8 @@ class Conductor:
     def __init__(self, app: App, name: str, settings: ModelSettings) -> None:
         self.app, self.name, self.settings, self.graph = app, name, settings, settings.graph
         digest = hashlib.sha256(msgspec.json.encode(self.graph)).hexdigest()
-        self.revision: str | None = f"steps-{digest[:12]}"
+        self.revision = f"steps-{digest[:12]}"
+        self.revisions = {self.revision}
         self.replicas: list[Replica] = []
         self.is_stopping = False
         self._counts: Counter[str] = Counter()

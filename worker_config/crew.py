@@ -39,13 +39,18 @@ class Crew:
         return self.replicas[0].loaded.revision or None
 
     @property
+    def revisions(self) -> set[str]:
+        """More than one if a replica has crashed, and found other files."""
+        return {replica.loaded.revision for replica in self.replicas}
+
+    @property
     def is_busy(self) -> bool:
         with self._lock:
             return any(held.total() for held in self._held_rows.values())
 
     def run(self, work: Work, threads: int | None) -> Outputs:
         with self._lock:
-            replica = min(self.replicas, key=lambda replica: self._burden(replica, work.lane))
+            replica = min(self.replicas, key=lambda replica: self._burden(replica, work))
             self._held_rows[work.lane][replica] += work.rows
         self._on_change()
         outcome = "requests" if work.lane is Lane.INTERACTIVE else "chunks"
@@ -112,9 +117,10 @@ class Crew:
             except Crash as crash:
                 inquiry.add(crash, run.ticket)
 
-    def _burden(self, replica: Replica, lane: Lane) -> tuple[bool, int, int]:
+    def _burden(self, replica: Replica, work: Work) -> tuple[bool, bool, int, int]:
+        is_other = bool(work.pin and work.pin.revision != replica.loaded.revision)
         in_all = sum(held[replica] for held in self._held_rows.values())
-        return not replica.is_ready, self._held_rows[lane][replica], in_all
+        return is_other, not replica.is_ready, self._held_rows[work.lane][replica], in_all
 
     def _on_ran(self, ran: Ended) -> None:
         with self._lock:

@@ -168,7 +168,9 @@ def _load_error(versions: Iterable[Version]) -> ModelLoadError | None:
 
 
 def _report(shelf: Shelf) -> ServedModel:
-    return replace(shelf.current.report(), older=[each.revision or "" for each in shelf.older])
+    older = [revision for version in shelf.older for revision in version.revisions]
+    older += shelf.current.revisions - {shelf.current.revision, ""}
+    return replace(shelf.current.report(), older=older)
 
 
 def versions() -> dict[str, str]:

@@ -28,6 +28,7 @@ _REQUESTS_AT_ONCE = 32
 _CHUNKS_PER_REPLICA = 2
 _FILE_JOBS = 2
 _PIPELINE_REQUESTS = 64
+_STREAMS = 512
 # A sender that has only Celery's code rings no bell.
 _LOOK_EVERY_S = 0.2
 
@@ -56,7 +57,8 @@ class Lane:
         self.prefetch = prefetch
         self._room = threading.Condition()
         self._held: dict[str, Delivery] = {}
-        self._scheduled: set[str] = set()
+        self._aside: set[str] = set()
+        """Held for long, and so not counted: messages for later, and streams."""
 
     def held(self) -> dict[str, Delivery]:
         with self._room:
@@ -76,8 +78,9 @@ class Lane:
             delivery = Delivery(message, lease, self)
             with self._room:
                 self._held[lease] = delivery
-                if delivery.headers.get("eta"):
-                    self._scheduled.add(lease)
+                is_stream = delivery.headers.get(envelopes.STREAM_HEADER)
+                if delivery.headers.get("eta") or (is_stream and len(self._aside) < _STREAMS):
+                    self._aside.add(lease)
             deliver(delivery)
         if len(taken) < room:
             self._queues.await_ring(queues, _LOOK_EVERY_S)
@@ -89,11 +92,11 @@ class Lane:
             step(self._queues, lease)
         with self._room:
             self._held.pop(lease, None)
-            self._scheduled.discard(lease)
+            self._aside.discard(lease)
             self._room.notify()
 
     def _free_places(self) -> int:
-        return max(self.prefetch + len(self._scheduled) - len(self._held), 0)
+        return max(self.prefetch + len(self._aside) - len(self._held), 0)
 
 
 class Lanes:

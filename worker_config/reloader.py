@@ -12,6 +12,7 @@ from redis import RedisError
 from batchwell import sources
 from batchwell.broker.link import Link
 from batchwell.errors import BatchwellError, ModelLoadError
+from batchwell.graph import in_order
 from batchwell.settings import ModelSettings, Settings
 from batchwell.store import pins
 from worker_config.host import Host
@@ -95,18 +96,26 @@ class Reloader:
             self._tell(_CONFIG, str(error))
             return
         self._tell(_CONFIG, self._needs_restart(settings))
-        for name, model in settings.models.items():
-            if not model.served_on(host.queue):
+        for name in host.reload_errors.keys() - {_CONFIG, *settings.models}:
+            self._tell(name, None)
+        members = {name: model.members for name, model in settings.models.items()}
+        order, wanted = in_order(members, "model"), set(filter(is_wanted, members))
+        for name in reversed(order):  # A pipeline brings the steps that are new with it.
+            wanted.update(set(members[name]) - host.shelves.keys() if name in wanted else ())
+        for name in order:
+            if not (model := settings.models[name]).served_on(host.queue):
                 host.models = host.models | ({} if name in host.shelves else {name: model})
-            elif is_wanted(name):
-                self._load(name, model)
+            elif name in wanted:
+                self._load(name, model, settings)
         if settings.default_model in (None, *host.models):
             host.default_model = settings.default_model
 
-    def _load(self, name: str, model: ModelSettings) -> None:
+    def _load(self, name: str, model: ModelSettings, settings: Settings) -> None:
         host, stamps = self._host, self._stamps(model)
         logger.info("Loading a new version of %s.", name)
         try:
+            for member in model.members:
+                self._await_step(name, member, settings.models[member])
             with host.trying(name, model) as version:
                 if self._stamps(model) != stamps:
                     raise ModelLoadError(f"The files of {name!r} changed while it was loading.")
@@ -117,6 +126,18 @@ class Reloader:
         self._on_switch()
         self._tell(name, None)
         logger.info("%s is now at revision %s.", name, version.revision)
+
+    def _await_step(self, pipeline: str, name: str, model: ModelSettings) -> None:
+        """Another worker may still be loading it."""
+        host, gives_up = self._host, time.monotonic() + model.timeout_s
+        while not any(w.serves(name) for w in self._link.router.cluster().workers):
+            others = [w for w in self._link.router.cluster().workers if w.name != host.name]
+            may_come = any(model.served_on(w.queue) and name not in w.reload_errors for w in others)
+            if time.monotonic() > gives_up or not (may_come or name in host.shelves):
+                raise ModelLoadError(
+                    f"Pipeline {pipeline!r} needs {name!r}, which no worker serves."
+                )
+            time.sleep(0.05)
 
     def _needs_restart(self, new: Settings) -> str | None:
         host = self._host

@@ -39,7 +39,7 @@ class Shelf:
             return self.current
         since_then = [older.version for older in self._older if older.until > pin.since]
         versions = (*since_then, self.current, *self.older)
-        return next((version for version in versions if version.revision == pin.revision), None)
+        return next((version for version in versions if pin.revision in version.revisions), None)
 
     def retire(self, pins: Iterable[Pin], now: float) -> list[Version]:
         """Take off the versions that nothing needs any more, for the caller to stop."""

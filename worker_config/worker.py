@@ -42,7 +42,7 @@ _CELERY_SETTINGS = {
 }
 # How long a worker that has been told to stop still waits for Redis, to store what it finishes.
 _LAST_PATIENCE_S = 20
-# For the lanes that a reload may add. A thread is started only when it is needed.
+# For streams, and lanes that a reload adds. A thread is started only when it is needed.
 _SPARE_THREADS = 1024
 _REPLICAS = "For more copies of a model on this device, set `replicas` in batchwell.toml."
 _IGNORED_FLAGS = {

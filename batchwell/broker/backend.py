@@ -113,10 +113,10 @@ class ResultBackend(CanvasBackend):
         with link.reaching():
             meta = self.decode(self.client.getdel(self.get_key_for_task(task_id)))
             record = None if meta else link.records.get(task_id)
-            outputs = self._outputs(task_id, record.order) if record else []
-            # First, so that no worker can store anything under the id.
-            link.records.delete(task_id)
-            link.payloads.free(names_in(meta["result"]) if meta else outputs)
+            link.payloads.free(names_in(meta["result"]) if meta else [])
+            # Before the inputs go, so that no worker can store anything under the id.
+            receipts = link.records.delete(task_id)
+            link.payloads.free(receipt.outputs.name for receipt in receipts if not meta)
             if record:
                 self.free(task_id, record.order)
 

@@ -12,7 +12,7 @@ from batchwell import wire
 from batchwell.batches import Batch
 from batchwell.broker import admission, names
 from batchwell.broker.app import SERIALIZER, App
-from batchwell.broker.envelopes import ID_HEADER, Event, Outbox
+from batchwell.broker.envelopes import ID_HEADER, STREAM_HEADER, Event, Outbox
 from batchwell.broker.routing import Cluster
 from batchwell.errors import BatchwellError, LostError, RedisUnavailableError
 from batchwell.store import queues
@@ -48,6 +48,8 @@ class Sending:
         options = self._options | self._labelled(order, order.sent_to, order.rows)
         if order.model and not order.queue:
             options["headers"][queues.FALLBACK_HEADER] = names.request_queue(order.model)
+        if order.is_stream:
+            options["headers"][STREAM_HEADER] = True
         data, name = wire.dumps_from_caller(batch), order.input_name(0)
         self._count(len(data), order)
         parcel = Parcel(order.rows, [self._link.payloads.wrap(data, self._ttl, name)])

@@ -10,20 +10,27 @@ from batchwell.files.manifest import Model
 
 # Workers report every second. One that was started with the command needs a moment more.
 _FIRST_REPORT_S = 5.0
+# In a reload, workers differ until the slowest has loaded.
+_RELOAD_S = 120.0
 
 
 def await_model(
     link: Link, asked: str | None, check: Callable[[], None]
 ) -> tuple[Model, dict[str, str | None]]:
     """With its `revisions`. Waits for as long as a worker is loading it."""
-    gives_up = time.monotonic() + _FIRST_REPORT_S
+    started = time.monotonic()
+    gives_up = started + _FIRST_REPORT_S
     while True:
         check()
         with link.reaching():
             cluster = link.router.cluster()
         name = cluster.resolve(asked, None) if cluster.workers else asked
-        if name and (model := find(cluster, name)):
-            return model, revisions(cluster, name) or {}
+        try:
+            if name and (model := find(cluster, name)):
+                return model, revisions(cluster, name) or {}
+        except ConfigError:
+            if time.monotonic() > started + _RELOAD_S:
+                raise
         if any(name in worker.models for worker in cluster.workers):
             gives_up = time.monotonic() + _FIRST_REPORT_S
         elif time.monotonic() > gives_up:

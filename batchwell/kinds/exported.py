@@ -10,7 +10,7 @@ import numpy as np
 from batchwell import batches
 from batchwell.errors import InputError, ModelLoadError, suggest
 from batchwell.kinds.kind import Kind
-from batchwell.store.presence import Signature, Tensor
+from batchwell.signature import Signature, Tensor
 
 Arrays = dict[str, np.ndarray]
 

@@ -7,7 +7,7 @@ from batchwell.errors import ModelLoadError
 from batchwell.kinds.exported import Arrays, Exported
 from batchwell.kinds.kind import extra
 from batchwell.settings import ModelSettings
-from batchwell.store.presence import Signature, Tensor
+from batchwell.signature import Signature, Tensor
 
 onnxruntime = extra("onnxruntime", "onnx")
 

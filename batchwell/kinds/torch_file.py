@@ -13,7 +13,7 @@ from torch.export.passes import move_to_device_pass
 from batchwell.errors import ModelLoadError
 from batchwell.kinds.exported import Arrays, Exported
 from batchwell.settings import ModelSettings
-from batchwell.store.presence import Signature, Tensor
+from batchwell.signature import Signature, Tensor
 
 
 class TorchFile(Exported):

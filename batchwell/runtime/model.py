@@ -45,14 +45,18 @@ class Model:
         predictor.load(load.device)
         is_kind = load.settings.kind is not None
         self.signature = getattr(predictor, "signature", None) if is_kind else None
-        self.streams = type(predictor).stream is not Predictor.stream
-        self._stream, self._check = _Hook(predictor.stream), _Hook(predictor.check_params, 0)
+        stream, check = _own(predictor, "stream"), _own(predictor, "check_params")
+        self.streams = stream is not None
+        self._stream, self._check = (
+            _Hook(stream or (lambda rows: ())),
+            _Hook(check or (lambda: None), 0),
+        )
         self.precision = predictor.precision and str(predictor.precision)
         self.revision = _revision(predictor, load.settings.options)
         self.revision += f"+{sourced}" if sourced else ""
         self._has_roots = bool(load.read_roots)
         self._references = References(Roots.of("read_roots", load.read_roots, Path(load.folder)))
-        self._truncates = type(predictor).is_truncated is not Predictor.is_truncated
+        self._is_truncated = _own(predictor, "is_truncated")
         self._has_costs = type(predictor).cost is not Predictor.cost
         self._has_prepare = type(predictor).prepare is not Predictor.prepare
         self._predict = _Hook(predictor.predict)
@@ -83,7 +87,8 @@ class Model:
         if missing := self._missing(params, hooks):
             raise InputError(f"Model {self.name!r} needs params: {', '.join(missing)}.")
         try:
-            self._check(params)
+            if not self._check.required:  # Or it is no hook, but a method of the same name.
+                self._check(params)
         except InputError as error:
             raise InputError(f"Model {self.name!r}: {error}") from None
 
@@ -96,8 +101,9 @@ class Model:
         return prepared, np.fromiter(map(self._predictor.cost, batches.rows(prepared)), np.intp)
 
     def truncated(self, prepared: Batch) -> list[int]:
-        rows = batches.rows(prepared) if self._truncates else ()
-        return [index for index, row in enumerate(rows) if self._predictor.is_truncated(row)]
+        if (is_truncated := self._is_truncated) is None:
+            return []
+        return [index for index, row in enumerate(batches.rows(prepared)) if is_truncated(row)]
 
     def predict(self, batch: Batch, params: dict[str, Any]) -> Batch:
         rows = batches.count(batch)
@@ -153,6 +159,13 @@ class _Hook:
 
     def __call__(self, params: dict[str, Any], *positional: Batch) -> Any:
         return self._method(*positional, **{k: v for k, v in params.items() if self.takes(k)})
+
+
+def _own(predictor: Predictor, name: str) -> Callable[..., Any] | None:
+    """Its class's own method. An attribute, such as a CUDA `stream`, may have the same name."""
+    method = getattr(type(predictor), name)
+    is_own = inspect.isfunction(method) and method is not getattr(Predictor, name)
+    return method.__get__(predictor) if is_own else None
 
 
 def _construct(load: Load) -> Predictor:

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwell.runtime.scheduler import Lane
 from batchwell.settings import ModelSettings
-from batchwell.store.presence import Signature
+from batchwell.signature import Signature
 from batchwell.wire import Buffer, RowError
 
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from batchwell.settings import Terms
+from batchwell.signature import Signature
 from batchwell.store.server import Server
 
 VERSION = 1
@@ -34,19 +35,6 @@ redis.call('HSET', key('batchwell:reload'), ARGV[1], time)
 redis.call('EXPIRE', key('batchwell:reload'), 3600)
 return time
 """
-
-
-class Tensor(msgspec.Struct, forbid_unknown_fields=True):
-    name: str
-    dtype: str | None = None
-    shape: list[int] | None = None
-    """With the rows' axis, and -1 for any size. None if it is not known."""
-
-
-class Signature(msgspec.Struct):
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    provider: str | None = None
 
 
 class ServedModel(msgspec.Struct, kw_only=True):

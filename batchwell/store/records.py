@@ -130,14 +130,19 @@ return get('gatherer') == ARGV[3]
 
 _DELETE = """
 redis.call('SREM', jobs, ARGV[1])
-if not get('label') then return end
+if not get('label') then return {} end
 release(spare())
 -- What follows the work in a user's chain has yet to hear that it will not come.
 if get('sent') and not get('end') then
     give_back(get('label') .. ':later')
     queue_spare()
 end
+local receipts = {}
+for _, field in ipairs(redis.call('HKEYS', record)) do
+    if string.sub(field, 1, 6) == 'chunk:' then table.insert(receipts, get(field)) end
+end
 redis.call('UNLINK', key(BACKLOG .. get('label')), record)
+return receipts
 """
 
 
@@ -294,8 +299,9 @@ class Records:
     def queue_spare(self, id: str, label: str) -> None:
         self._queue_spare(id, label)
 
-    def delete(self, id: str) -> None:
-        self._delete(id)
+    def delete(self, id: str) -> list[Receipt]:
+        """Returns the receipts that it held at that moment."""
+        return [msgspec.json.decode(raw, type=Receipt) for raw in self._delete(id)]
 
     def _key(self, id: str) -> str:
         return self._server.key(f"batchwell:record:{id}")
