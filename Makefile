@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO ?= demo
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-all lint
 
 setup: .venv/installed
 	@scripts/ensure-program redis-server
@@ -13,12 +13,13 @@ demo: setup
 	$(BIN)/batchwell run $(DEMO)/docstrings.csv -o $(DEMO)/vectors.parquet --private --overwrite
 	$(BIN)/python examples/neighbours.py $(DEMO)/vectors.parquet
 
-test: setup
+test: WHICH = -m "not slow"
+test test-all: setup
 	-@scripts/ensure-program docker-compose
 	-@scripts/ensure-program valkey-server
 	-@scripts/ensure-program minio minio-server
 	$(BIN)/python -m compileall -q batchwell client tasks worker_config
-	$(BIN)/pytest --numprocesses 4 --dist loadfile
+	$(BIN)/pytest --numprocesses 4 --dist loadfile $(WHICH)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -28,5 +29,7 @@ lint: .venv/installed
 
 .venv/installed: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements/constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint requirements/constraints.txt --editable '.[dev]'
+	@# pip would compile on one core, and the packages' own tests too. A few files are no Python.
+	-@$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib
 	touch $@

@@ -73,9 +73,14 @@ def test_status_and_doctor_describe_the_cluster(site):
     assert found["versions"]["batchwell"] == batchwell.__version__
     model = found["models"]["probe"]
     assert (model["rows"], model["requests"], model["chunks"]) == (21, 1, 3)
-    assert model["rows_per_s"] > 0
     assert status["queues"] == {"gpu0": 0, "gpu3": 1}
     assert "[red]one@here  ready  gpu0" in site.run("batchwell", "status").stdout
+    # The rate is of the last seconds, so work must go on for however long the command takes.
+    job = site.client.submit([1] * 8000, params={"sleep": 0.1})
+    until(lambda: job.progress().done)
+    (found,) = json.loads(site.run("batchwell", "status", "--json").stdout)["workers"]
+    assert found["models"]["probe"]["rows_per_s"] > 0
+    job.forget()
 
     site.redis.config_set("maxmemory-policy", "allkeys-lru")
     doctor = site.run("batchwell", "doctor")

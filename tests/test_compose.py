@@ -41,6 +41,7 @@ def test_ports_are_on_loopback_and_each_gpu_worker_has_its_card(services):
     assert "deploy" not in services["cpu"]
 
 
+@pytest.mark.slow
 def test_the_services_own_commands_work_together_on_loopback(services, tmp_path):
     port, flower_port = children.free_port(), children.free_port()
     url = services["cpu"]["environment"]["BATCHWELL_REDIS_URL"]

@@ -111,6 +111,7 @@ def test_valkey(tmp_path, port):
         require_service(site)
 
 
+@pytest.mark.slow
 def test_a_job_outlives_a_sentinel_failover(tmp_path, port):
     replica_port, sentinel_port, absent_port = (children.free_port() for _ in range(3))
     hosts = ";".join(f"sentinel://:{SECRET}@127.0.0.1:{p}" for p in (sentinel_port, absent_port))

@@ -52,6 +52,7 @@ def edit(path, change):
     path.write_text(json.dumps(change(json.loads(path.read_text()))))
 
 
+@pytest.mark.slow
 def test_the_main_job_needs_no_config(site, reference):
     (site.folder / "batchwell.toml").unlink()
     site.worker()
@@ -65,6 +66,7 @@ def test_the_main_job_needs_no_config(site, reference):
         site.client.infer(["text", None], timeout=60)
 
 
+@pytest.mark.slow
 def test_a_file_job_takes_a_model_by_its_folder_and_records_it(site, folder, reference):
     (site.folder / "in.json").write_text(json.dumps(TEXTS))
     done = site.run(

@@ -88,6 +88,7 @@ def test_branches_run_at_once(cluster, client):
     job.forget()
 
 
+@pytest.mark.slow
 def test_more_requests_than_the_workers_have_places_all_finish(cluster, client):
     gate = cluster.gate()
     params = {"vectors": gate.params}

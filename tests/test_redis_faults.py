@@ -64,6 +64,7 @@ def test_a_restart_with_persistence_loses_nothing(tmp_path, port, callers):
 
 
 @pytest.mark.parametrize("mode", ["reset", "silence"])
+@pytest.mark.slow
 def test_connections_that_drop_for_20_s_lose_nothing(tmp_path, port, callers, mode):
     with ExitStack() as stack:
         stack.enter_context(private_redis(port))

@@ -166,6 +166,7 @@ def test_a_detached_job_touches_only_what_is_under_the_roots(cluster, s3, tmp_pa
     until(lambda: s3.exists("bucket/results/out.jsonl.manifest.json"))
 
 
+@pytest.mark.slow
 def test_a_detached_job_outlasts_its_command_its_process_and_its_workers(site):
     input, output = numbered(site.folder / "in.csv", 1500), site.folder / "out.jsonl"
     site.configure(FILE_MODELS)
