@@ -59,6 +59,7 @@ def test_up_refuses_a_port_in_use(site):
     assert (done.returncode, done.stderr) == (1, f"Error: Port {port} is in use. Choose another.\n")
 
 
+@pytest.mark.slow
 def test_status_and_doctor_describe_the_cluster(site):
     assert "No worker is up" in site.run("batchwell", "status").stdout
     worker = site.worker("gpu0", "-n", "[red]one@here")

@@ -16,6 +16,8 @@ from batchwell.address import Address
 from client import children
 from client.local import private_redis
 
+pytestmark = pytest.mark.slow
+
 SECRET = "hunter2"
 PASSWORD, ENCODED = f"{SECRET}/@:;?", f"{SECRET}%2F%40%3A%3B%3F"
 
@@ -111,7 +113,6 @@ def test_valkey(tmp_path, port):
         require_service(site)
 
 
-@pytest.mark.slow
 def test_a_job_outlives_a_sentinel_failover(tmp_path, port):
     replica_port, sentinel_port, absent_port = (children.free_port() for _ in range(3))
     hosts = ";".join(f"sentinel://:{SECRET}@127.0.0.1:{p}" for p in (sentinel_port, absent_port))

@@ -15,6 +15,8 @@ from batchwell.store import queues
 from client import children
 from client.local import private_redis
 
+pytestmark = pytest.mark.slow
+
 BATCHES = [["one"], list(range(80))]
 
 
@@ -64,7 +66,6 @@ def test_a_restart_with_persistence_loses_nothing(tmp_path, port, callers):
 
 
 @pytest.mark.parametrize("mode", ["reset", "silence"])
-@pytest.mark.slow
 def test_connections_that_drop_for_20_s_lose_nothing(tmp_path, port, callers, mode):
     with ExitStack() as stack:
         stack.enter_context(private_redis(port))

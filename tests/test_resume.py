@@ -136,6 +136,7 @@ def test_a_full_disk_stops_it_until_there_is_room(cluster, tmp_path):
     assert outputs(output) == vectors(5000)
 
 
+@pytest.mark.slow
 def test_the_loss_of_redis_is_waited_out_or_else_resumed(tmp_path):
     port = children.free_port()
     input, output = numbered(tmp_path / "in.csv", 3000), tmp_path / "out.jsonl"
@@ -203,6 +204,7 @@ def test_it_refuses_to_resume_with_another_model(site):
         site.client.run(input, output, params=params)
 
 
+@pytest.mark.slow
 def test_standard_input_resumes_if_the_same_bytes_come_again(cluster, tmp_path):
     output, gate = tmp_path / "out.jsonl", cluster.gate()
     text = numbered(tmp_path / "in.csv", 500).read_text()

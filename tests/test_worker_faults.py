@@ -10,6 +10,8 @@ from harness import QUICK_LEASES, column, is_gone, until
 
 from batchwell import LostError
 
+pytestmark = pytest.mark.slow
+
 ROWS = list(range(80))
 
 # A worker, or a sender, that is killed as it reaches the function named by DIE_AT.
@@ -32,7 +34,6 @@ def quick(site):
     return site
 
 
-@pytest.mark.slow
 def test_by_default_others_finish_a_killed_workers_job_within_30_s(site):
     doomed, gate = site.worker("gpu0"), site.gate()
     (predictor,) = psutil.Process(doomed.pid).children()
@@ -157,7 +158,6 @@ def test_a_job_whose_sender_dies_fails_with_that_cause(quick, moment):
     assert log.rows() == []
 
 
-@pytest.mark.slow
 def test_work_that_kills_every_worker_is_given_up(quick):
     survivor = quick.worker("cpu")
     job = quick.client.submit([1], queue="gpu0")
