@@ -108,10 +108,8 @@ class Sending:
         chunks = []
         for index, data in enumerate(encoded):
             self._count(len(data), order)
-            start, rows = (
-                index * size,
-                self._link.payloads.put(data, self._ttl, order.input_name(index)),
-            )
+            start = index * size
+            rows = self._link.payloads.put(data, self._ttl, order.input_name(index))
             parcel = Parcel(min(size, order.rows - start), [rows])
             options = self._labelled(order, order.sent_to, parcel.rows) | {"ignore_result": True}
             arguments = (index, start, parcel, self._params)

@@ -37,6 +37,7 @@ class Destination:
             place.with_path(os.path.realpath(place.path)) if place.is_local else place
         )
         self.partial = place.with_path(f"{place.path}.partial")
+        self._draft = self.partial / DRAFT
         self.manifest = place.with_path(f"{place.path}.manifest.json")
         self.errors = place.with_path(f"{place.path}.errors.jsonl")
         name = PurePosixPath(Place.at(plan.output).name.lower())
@@ -87,11 +88,11 @@ class Destination:
         schema = self._laid_out(tables.empty(rows.schema)).schema
         rows = Rows(schema, partial(self._all_laid_out, rows))
         if not self._is_folder:
-            self._write_file(rows, self.partial / DRAFT)
+            self._write_file(rows, self._draft)
             return
-        (self.partial / DRAFT).make_folder()
+        self._draft.make_folder()
         for number, part in enumerate(_parts(iter(rows.tables()))):
-            place = self.partial / DRAFT / f"part-{number:05}.parquet"
+            place = self._draft / f"part-{number:05}.parquet"
             self._write_file(Rows(schema, partial(iter, part)), place)
 
     def write_errors(self, parts: Iterable[pa.Table]) -> None:
@@ -103,13 +104,12 @@ class Destination:
 
     def has_arrived(self) -> bool:
         """Whether a draft that was whole has begun to take the output's name."""
-        draft = self.partial / DRAFT
-        first = draft / _FIRST_PART if self._is_folder else draft
+        first = self._draft / _FIRST_PART if self._is_folder else self._draft
         return self.place.info() is not None and first.info() is None
 
     def publish(self, manifest: Manifest) -> None:
         """Safe to repeat after a crash at any step."""
-        draft = self.partial / DRAFT
+        draft = self._draft
         if draft.info():
             self.manifest.remove()
             if self._is_folder:

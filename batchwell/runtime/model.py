@@ -47,10 +47,8 @@ class Model:
         self.signature = getattr(predictor, "signature", None) if is_kind else None
         stream, check = _own(predictor, "stream"), _own(predictor, "check_params")
         self.streams = stream is not None
-        self._stream, self._check = (
-            _Hook(stream or (lambda rows: ())),
-            _Hook(check or (lambda: None), 0),
-        )
+        self._stream = _Hook(stream or (lambda rows: ()))
+        self._check = _Hook(check or (lambda: None), positional=0)
         self.precision = predictor.precision and str(predictor.precision)
         self.revision = _revision(predictor, load.settings.options)
         self.revision += f"+{sourced}" if sourced else ""
