@@ -1,0 +1,1 @@
+"""What runs in the peers' environment. Nothing here imports Batchwell."""
