@@ -57,7 +57,7 @@ def _serving(python: Path, recipes: Sequence[Recipe]) -> Iterator[list[Peer]]:
     for number, recipe in enumerate(recipes):
         command += ["--served-model-name", str(number), *_flags(recipe)]
     # With Optimum 2 it finds a local ONNX file only in the folder where it runs.
-    place = {"cwd": recipe.source for recipe in recipes if recipe.onnx_file}
+    place = next(({"cwd": recipe.source} for recipe in recipes if recipe.onnx_file), {})
     with (
         launch([command], {"INFINITY_HOME": "."}, **place) as launched,
         closing(Endpoint(port, "/embeddings")) as endpoint,
