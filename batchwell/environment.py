@@ -2,13 +2,14 @@
 
 import difflib
 import os
+from pathlib import Path
 from typing import NamedTuple
 
 from batchwell.address import DEFAULT_URL, SCHEMES, Address
 from batchwell.errors import ConfigError
 
 _PREFIX = "BATCHWELL_"
-_NAMES = ("CONFIG", "DEVICE", "MODEL_KEY", "MODEL_KEY_FILE", "REDIS_URL")
+_NAMES = ("CACHE", "CONFIG", "DEVICE", "MODEL_KEY", "MODEL_KEY_FILE", "REDIS_URL")
 
 ONLY_MODEL = "_BATCHWELL_ONLY_MODEL"
 """How `batchwell run` tells its private workers what to load. It is not for users."""
@@ -34,6 +35,12 @@ def _refuse_misspellings() -> None:
             continue
         if close := difflib.get_close_matches(suffix, _NAMES, n=1, cutoff=0.8):
             raise ConfigError(f"Unknown setting {name}. Did you mean {_PREFIX}{close[0]}?")
+
+
+def cache() -> Path:
+    """For what may be worked out again."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "batchwell")
+    return Path(os.path.expanduser(variable("CACHE") or usual))  # noqa: PTH111  There may be no home.
 
 
 def configured_redis_url() -> str | None:

@@ -50,7 +50,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     trust_remote_code: bool = False
     steps: list[str] | dict[str, Step] | None = None
     output: str | list[str] | None = None
-    precision: Literal["auto", "fp32", "bf16", "fp16"] | None = None
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] | None = None
     predictor: str | None = None
     options: dict[str, Any] = {}
     queues: Annotated[list[str], Meta(min_length=1)] | None = None
@@ -71,6 +71,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             if getattr(self, name) and self.kind not in takers:
                 what = f"kind {self.kind!r}" if self.kind else "a predictor, which takes options"
                 raise ValueError(f"{name} does not go with {what}")
+        if self.precision == "int8" and self.kind not in ("embed", "classify", "rerank"):
+            raise ValueError("int8 is only for the kinds embed, classify and rerank")
         if isinstance(self.source, list) and self.kind != "generate":
             raise ValueError('only kind = "generate" takes a list of sources')
         if self.kind == PIPELINE:

@@ -100,6 +100,11 @@ _TEXT_TYPES: dict[int, tuple[type, Callable[[str], Any]]] = {
 
 
 def dumps(value: Any) -> bytes:
+    return b"".join(pieces(value))
+
+
+def pieces(value: Any) -> list[Buffer]:
+    """The encoding, in pieces that share the memory of its arrays."""
     writer = _Writer()
     try:
         tree = msgpack.packb(value, default=writer.extend)
@@ -112,14 +117,18 @@ def dumps(value: Any) -> bytes:
         raise
     except (ValueError, RecursionError) as error:
         raise LimitError(f"A value is too large, too deep, or holds itself: {error}") from None
-    return frame([tree], writer.buffers)
+    return [*_framed([tree]), *writer.buffers]
 
 
-def frame(tree: Sequence[Buffer], arrays: Sequence[Buffer] = ()) -> bytes:
+def frame(tree: Sequence[Buffer]) -> bytes:
     """The format around MessagePack that has been encoded already."""
+    return b"".join(_framed(tree))
+
+
+def _framed(tree: Sequence[Buffer]) -> list[Buffer]:
     length = sum(map(len, tree))
     head = _PREFIX.pack(MAGIC, VERSION, length)
-    return b"".join([head, *tree, _padding(len(head) + length), *arrays])
+    return [head, *tree, _padding(len(head) + length)]
 
 
 def dumps_from_caller(value: Any) -> bytes:

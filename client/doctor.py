@@ -10,6 +10,7 @@ from batchwell import __version__, settings
 from batchwell.broker import names
 from batchwell.broker.app import App
 from batchwell.errors import BatchwellError, RedisUnavailableError
+from batchwell.processor import processor_name
 from client import local, status
 from worker_config import devices
 from worker_config.host import versions
@@ -42,7 +43,7 @@ def _machine() -> Iterator[Finding]:
     for number in range(len(entries)):
         yield Finding("ok", f"gpu{number} is {devices.bind(f'gpu{number}').name}")
     if not entries:
-        yield Finding("ok", f"No GPU is visible: workers run on {devices.processor_name()}")
+        yield Finding("ok", f"No GPU is visible: workers run on {processor_name()}")
     if "torch" not in installed:
         yield Finding("warning", "torch is not installed, so no built-in model can run here.")
     elif entries and installed["torch"].endswith("+cpu"):

@@ -68,6 +68,7 @@ def show(status: dict[str, Any], console: Console) -> None:
     models = terminal.table(
         "Model", "Worker", "Precision", "Revision", numbers=tuple(_MODEL_NUMBERS)
     )
+    choices = terminal.table("Model", "Worker", "Runtime", numbers=("Batch tokens", "Error"))
     for worker in status["workers"]:
         device = f"{worker['device']} ({worker['device_name']})"
         installed = ", ".join(map(" ".join, worker["versions"].items()))
@@ -78,10 +79,14 @@ def show(status: dict[str, Any], console: Console) -> None:
             older = f" and {len(model['older'])} older" if model["older"] else ""
             revision = terminal.printable((model["revision"] or "-")[:18] + older)
             models.add_row(name, worker["name"], precision, revision, *numbers)
+            if choice := model["choice"]:
+                error = "-" if choice["error"] is None else f"{choice['error']:.1e}"
+                tokens = f"{choice['batch_tokens']:,}"
+                choices.add_row(name, worker["name"], choice["runtime"], tokens, error)
     queues = terminal.table("Queue", numbers=("Waiting",))
     for queue, depth in status["queues"].items():
         queues.add_row(queue, f"{depth:,}")
-    for table in (workers, models, queues):
+    for table in (workers, models, choices, queues):
         if table.row_count:
             console.print()
             console.print(table)

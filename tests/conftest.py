@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from harness import PROBE, new_site
+from harness import PROBE, ROOT, new_site
 from hypothesis import HealthCheck, settings
 
 from client import children
@@ -22,6 +22,7 @@ for name in list(os.environ):
     if name.startswith(("BATCHWELL_", "CELERY_", "FLOWER_", "OMP_")):
         del os.environ[name]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["BATCHWELL_CACHE"] = str(ROOT / ".pytest_cache/batchwell")
 # Several tests share the cores, and torch's idle threads would spin on them.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"

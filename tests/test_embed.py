@@ -6,12 +6,10 @@ import shutil
 import numpy as np
 import pytest
 import torch
-import transformers
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 from batchwell import InputError, ModelLoadError, sources
-from batchwell.kinds import precision, unpadded
 from batchwell.kinds.embed import Embedder
 from batchwell.settings import DEFAULT_SOURCE, ModelSettings
 
@@ -104,20 +102,6 @@ def test_a_plain_transformer_is_pooled_as_the_reference_pools_it(folder):
     np.testing.assert_allclose(embed(folder), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("architecture", unpadded.ARCHITECTURES)
-def test_leaving_out_the_padding_changes_no_token(architecture):
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 50}
-    config = transformers.AutoConfig.for_model(architecture, **sizes)
-    model = transformers.AutoModel.from_config(config).eval()
-    mask = torch.arange(9) < torch.tensor([[9], [1], [5]])
-    ids = torch.randint(2, 50, mask.shape).masked_fill(~mask, config.pad_token_id)
-    stock = model(input_ids=ids, attention_mask=mask.long()).last_hidden_state
-    torch.testing.assert_close(
-        unpadded.forward(model, ids, mask, model.config.num_hidden_layers)[mask], stock[mask]
-    )
-
-
 def test_the_stock_forward_pass_is_kept_for_a_model_that_would_differ(folder):
     edit(folder / "config.json", lambda config: config | {"is_decoder": True})
     expected = SentenceTransformer(str(folder), device="cpu").encode(TEXTS)
@@ -140,15 +124,3 @@ def test_missing_weights_are_an_error(folder):
 def test_a_missing_folder_is_an_error(tmp_path):
     with pytest.raises(ModelLoadError, match="absent"):
         embed(tmp_path / "absent")
-
-
-def test_auto_takes_the_first_fast_precision_that_agrees_with_fp32():
-    exact = torch.ones(2, 2)
-
-    def choose(**outputs):
-        return precision.choose(outputs, lambda name: outputs.get(name, exact))
-
-    assert choose() == "fp32"
-    assert choose(bf16=exact * 1.01, fp16=exact) == "bf16"
-    assert choose(bf16=torch.tensor([[1, 1], [1, 0.9]]), fp16=exact) == "fp16"
-    assert choose(fp16=exact * torch.nan) == "fp32"

@@ -1,7 +1,9 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from batchwell.runtime.cores import Cores
 from batchwell.runtime.scheduler import BULK_SHARE, Budget, Lane, Scheduler
 
 
@@ -12,9 +14,9 @@ class Clock:
         return self.now
 
 
-def scheduler_with(rows=64, tokens=1024):
+def scheduler_with(rows=64, tokens=1024, is_padded=True):
     clock = Clock()
-    return Scheduler(Budget(rows, tokens), clock), clock
+    return Scheduler(Budget(rows, tokens, is_padded), clock), clock
 
 
 def add(scheduler, owner, costs, lane=Lane.INTERACTIVE, key=None):
@@ -30,17 +32,25 @@ OWNERS = st.tuples(
 )
 
 
-@given(st.lists(OWNERS | st.none(), max_size=25), st.integers(1, 20), st.integers(1, 600))
-def test_every_row_runs_once_within_the_budget_among_its_like(steps, max_rows, max_tokens):
-    scheduler, clock = scheduler_with(max_rows, max_tokens)
+@given(
+    st.lists(OWNERS | st.none(), max_size=25),
+    st.integers(1, 20),
+    st.integers(1, 600),
+    st.booleans(),
+)
+def test_every_row_runs_once_within_the_budget_among_its_like(steps, max_rows, max_tokens, pads):
+    scheduler, clock = scheduler_with(max_rows, max_tokens, pads)
     ran = []
 
     def run_one():
         clock.now += 1
         rows = [(owner, row) for owner, taken in cut(scheduler).items() for row in taken]
-        widest = max((steps[owner][2][row] for owner, row in rows), default=0)
+        costs = [steps[owner][2][row] for owner, row in rows]
         assert len(rows) <= max_rows
-        assert len(rows) == 1 or len(rows) * widest <= max_tokens
+        assert (
+            len(rows) == 1
+            or (len(rows) * max(costs, default=0) if pads else sum(costs)) <= max_tokens
+        )
         assert len({steps[owner][:2] for owner, _ in rows}) <= 1
         ran.extend(rows)
         return rows
@@ -76,20 +86,54 @@ def test_a_request_overtakes_a_chunk_that_has_begun():
     add(scheduler, "chunk", [1] * 6, Lane.BULK)
     assert cut(scheduler) == {"chunk": [0, 1]}
     clock.now += 1
+    scheduler.end_bulk(1)
     add(scheduler, "request", [1])
     assert cut(scheduler) == {"request": [0]}
     assert cut(scheduler) == {"chunk": [2, 3]}
 
 
-def test_chunks_keep_their_share_under_endless_requests():
+@pytest.mark.parametrize("at_once", [1, 2, 4])
+def test_chunks_keep_their_share_under_endless_requests(at_once):
     scheduler, clock = scheduler_with(rows=1)
     add(scheduler, "chunk", [1] * 1000, Lane.BULK)
-    add(scheduler, "request", [1] * 1000)
+    add(scheduler, "request", [1] * 4000)
     turns = 0
     for _ in range(1000):
-        turns += "chunk" in cut(scheduler)
+        chunks = sum("chunk" in cut(scheduler) for _ in range(at_once))
         clock.now += 1
-    assert abs(turns / 1000 - BULK_SHARE) < 0.01
+        turns += chunks
+        for _ in range(chunks):
+            scheduler.end_bulk(1, part=1 / at_once)
+    assert abs(turns / 1000 / at_once - BULK_SHARE) < 0.02
+
+
+def test_with_no_padding_rows_of_any_length_fill_the_budget():
+    scheduler, _ = scheduler_with(tokens=300, is_padded=False)
+    add(scheduler, "a", [200, 5, 5])
+    add(scheduler, "b", [90, 4])
+    assert cut(scheduler) == {"a": [0, 1, 2], "b": [0]}
+
+
+@pytest.mark.parametrize(
+    ("threads", "shares"), [(1, [1]), (2, [1, 1]), (6, [2] * 3), (16, [4] * 4)]
+)
+def test_busy_cores_are_shared_out_and_a_lone_request_gets_them_all(threads, shares):
+    cores = Cores(overlaps=True, is_cpu=True)
+    cores.threads = threads
+    lone = cores.take(is_lone=True)
+    assert (lone.threads, cores.has_room) == (threads, False)
+    cores.give_back(lone)
+    taken = [cores.take(is_lone=False)]
+    while cores.has_room:
+        taken.append(cores.take(is_lone=True))
+    assert [share.threads for share in taken] == shares
+
+
+@pytest.mark.parametrize(("overlaps", "is_cpu", "at_once"), [(False, True, 1), (True, False, 2)])
+def test_only_a_predictor_that_allows_it_is_called_twice_at_once(overlaps, is_cpu, at_once):
+    cores = Cores(overlaps, is_cpu)
+    cores.threads = 8
+    assert cores.at_once == at_once
 
 
 def test_dropped_rows_never_run():

@@ -24,6 +24,7 @@ class Crew:
         self.settings = load.settings
         self._lock = threading.Lock()
         self._meter = Meter()
+        self._output_bytes = 0.0
         self._tickets = itertools.count()
         self.replicas = [
             Replica(load, variables, self._on_ran, on_change) for _ in range(load.settings.replicas)
@@ -51,19 +52,19 @@ class Crew:
     def run(self, work: Work, threads: int | None) -> Outputs:
         with self._lock:
             replica = min(self.replicas, key=lambda replica: self._burden(replica, work))
-            self._held_rows[work.lane][replica] += work.rows
-        self._on_change()
+            self._hold(replica, work.lane, work.rows)
         outcome = "requests" if work.lane is Lane.INTERACTIVE else "chunks"
         try:
-            return self._run_through_crashes(replica, work, threads)
+            outputs = self._run_through_crashes(replica, work, threads)
+            self._output_bytes = max(len(outputs.body) / (work.rows or 1), self._output_bytes / 2)
+            return outputs
         except BatchwellError:
             outcome = "failures"
             raise
         finally:
             with self._lock:
-                self._held_rows[work.lane][replica] -= work.rows
                 self._meter.counts[outcome] += 1
-            self._on_change()
+                self._hold(replica, work.lane, -work.rows)
 
     def drain(self) -> None:
         for replica in self.replicas:
@@ -89,11 +90,20 @@ class Crew:
                 revision=self.revision,
                 streams=loaded.streams,
                 signature=loaded.signature,
+                choice=loaded.choice,
                 sets_chunk_rows=self.settings.chunk_rows is not None,
+                output_bytes=self._output_bytes,
                 seconds_per_row=self._meter.seconds_per_row,
                 rows_per_s=self._meter.rows_per_s,
                 **{name: self._meter.counts[name] for name in counted},  # type: ignore[arg-type]
             )
+
+    def _hold(self, replica: Replica, lane: Lane, rows: int) -> None:
+        """Callers are told at once if it changes how long a request would wait."""
+        held = self._held_rows[lane]
+        held[replica] += rows
+        if lane is Lane.INTERACTIVE or held.total() in (0, rows):
+            self._on_change()
 
     def _run_through_crashes(self, replica: Replica, work: Work, threads: int | None) -> Outputs:
         inquiry = Inquiry(self._model, work)

@@ -1,17 +1,16 @@
 """Which device a queue's name means on this host. It asks NVML, as torch would start CUDA."""
 
 import os
-import platform
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 import pynvml
 
 from batchwell import environment
 from batchwell.errors import ConfigError
+from batchwell.processor import processor_name
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -102,12 +101,6 @@ def choose(index: int, gpus: list[Gpu], variables: Mapping[str, str], insist: bo
     # CUDA counts the fastest card first unless told to count as nvidia-smi does.
     order = variables.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     return Device(f"cuda:{index}", name, {_VISIBLE: entry, "CUDA_DEVICE_ORDER": order})
-
-
-def processor_name() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*: (.+)", info.read_text(), re.M) if info.exists() else None
-    return found[1] if found else platform.machine()
 
 
 def _cpu(visible: str) -> Device:

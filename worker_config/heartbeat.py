@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from contextlib import suppress
 
 from batchwell.broker.link import Link
@@ -12,6 +13,8 @@ logger = logging.getLogger("batchwell")
 
 _AT_LEAST_EVERY_S = 1.0
 _AT_MOST_EVERY_S = 0.05
+# Every worker reads every other's report.
+_LOOK_EVERY_S = 0.9
 # A Redis that starts beside the worker may still be reading its data.
 _FIRST_CONTACT_S = 5.0
 
@@ -20,6 +23,7 @@ class Heartbeat:
     def __init__(self, host: Host, link: Link) -> None:
         self._host, self._link = host, link
         self._stopped = threading.Event()
+        self._looked = float("-inf")
         self._thread = threading.Thread(target=self._keep_beating, name="heartbeat", daemon=True)
 
     def start(self) -> None:
@@ -50,5 +54,7 @@ class Heartbeat:
         host, link = self._host, self._link
         with link.reaching():
             link.presence.publish(host.report(link.separate_results))
-            others = (w for w in link.router.cluster().workers if w.name != host.name)
-            host.core_sharers = 1 + sum(worker.cores == host.cores for worker in others)
+            if time.monotonic() - self._looked > _LOOK_EVERY_S:
+                others = (w for w in link.router.cluster().workers if w.name != host.name)
+                host.core_sharers = 1 + sum(worker.cores == host.cores for worker in others)
+                self._looked = time.monotonic()

@@ -9,15 +9,20 @@ from torch import Tensor
 
 from batchwell import batches
 from batchwell.errors import InputError, ModelLoadError
-from batchwell.kinds import labels, precision, pretrained
-from batchwell.kinds.kind import Kind, P
+from batchwell.kinds import labels, precision, pretrained, transfers
+from batchwell.kinds.encoders import Encoder
+from batchwell.kinds.graphs import Forward
+from batchwell.kinds.kind import P
 from batchwell.kinds.labels import LabelParams
+from batchwell.kinds.packed import Packed
 from batchwell.kinds.pretrained import PROBES, Tokens
 
 _PAIR_NAMES = (("text", "text_pair"), ("query", "passage"))
 
 
-class _SequenceModel(Kind[P]):
+class _SequenceModel(Encoder[P]):
+    _is_classifier = True
+
     def load(self, device: str) -> None:
         (self._folder,), self._device = self.fetch(), torch.device(device)
         model = pretrained.model("AutoModelForSequenceClassification", self._folder, self.settings)
@@ -29,31 +34,14 @@ class _SequenceModel(Kind[P]):
         if self._config.pad_token_id is None:  # A causal model finds a row's end by it.
             self._config.pad_token_id = self._tokenizer.wrapper.eos_token_id
         probes = self._tokenizer.encode([*PROBES, *zip(PROBES, reversed(PROBES), strict=True)])
-        self.precision, (self._model,) = precision.settle(
-            self.settings,
-            [model.to(self._device)],
-            self._device,
-            lambda trial: self._logits(trial, probes),
-            labels.agree,
-        )
+        self._padding = self._config.pad_token_id or 0
+        self._forward = self._choose_forward(model, probes, precision.LOGITS)
 
-    def is_truncated(self, row: Tokens) -> bool:
-        return row.is_truncated
-
-    def cost(self, row: Tokens) -> int:
-        return len(row)
-
-    @torch.inference_mode()
-    def _logits(self, model: Any, batch: list[Tokens]) -> Tensor:
+    def _outputs(self, forward: Forward, batch: list[Tokens]) -> Tensor:
         if not batch:
             return torch.empty(0, self._config.num_labels)
-        ids, mask = pretrained.pad(batch, self._config.pad_token_id or 0, self._device)
-        inputs = {"input_ids": ids, "attention_mask": mask.long()}
-        if self._takes_types:
-            inputs["token_type_ids"], _ = pretrained.pad(
-                [row.types for row in batch], 0, self._device
-            )
-        return model(**inputs).logits.float().cpu()
+        with transfers.running(self._device):
+            return transfers.fetch(forward(Packed(batch, self._device, self._takes_types), None))
 
 
 class Classifier(_SequenceModel[LabelParams]):
@@ -64,7 +52,7 @@ class Classifier(_SequenceModel[LabelParams]):
         return self._tokenizer.encode(list(map(_text_or_pair, batches.rows(batch))))
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
-        scores = labels.scores(self._logits(self._model, batch), self._config)
+        scores = labels.scores(self._outputs(self._forward, batch), self._config)
         return labels.best(scores, self._config, self.params(params).top_k)
 
 
@@ -100,7 +88,7 @@ class Reranker(_SequenceModel[RerankParams]):
         )
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
-        return self._activation(self._logits(self._model, batch))[:, 0]
+        return self._activation(self._outputs(self._forward, batch))[:, 0]
 
 
 def _text_or_pair(row: Any) -> str | tuple[str, str]:

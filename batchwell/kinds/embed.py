@@ -1,7 +1,5 @@
 """kind = "embed": text in, one float32 vector a row out."""
 
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,14 +9,13 @@ from tokenizers import normalizers
 from torch import Tensor
 
 from batchwell.errors import InputError, ModelLoadError, suggest
-from batchwell.kinds import precision, pretrained, sentence_modules, unpadded
-from batchwell.kinds.kind import Kind
+from batchwell.kinds import precision, pretrained, sentence_modules, transfers
+from batchwell.kinds.encoders import Encoder
+from batchwell.kinds.graphs import Forward
+from batchwell.kinds.packed import Packed
 from batchwell.kinds.pretrained import PROBES, Tokens
 from batchwell.settings import DEFAULT_SOURCE
 
-_Forward = Callable[[Any, Tensor, Tensor, int], Tensor]
-
-_SAME_COSINE = 0.999995
 _POOLINGS = {"first": "cls", "last": "lasttoken"}
 
 
@@ -31,7 +28,10 @@ class EmbedParams(msgspec.Struct, frozen=True):
     return_tokens: bool = False
 
 
-class Embedder(Kind[EmbedParams]):
+_PLAIN = EmbedParams()
+
+
+class Embedder(Encoder[EmbedParams]):
     Params = EmbedParams
     default_source = DEFAULT_SOURCE
     example = PROBES[2]
@@ -40,7 +40,7 @@ class Embedder(Kind[EmbedParams]):
         self._device = torch.device(device)
         self._modules = modules = sentence_modules.read(*self.fetch())
         modules.layers.to(self._device).eval()
-        model = self._load_transformer().to(self._device)
+        model = self._load_transformer()
         self._tokenizer = pretrained.Tokenizer(
             modules.transformer, self.settings, modules.max_tokens
         )
@@ -49,11 +49,8 @@ class Embedder(Kind[EmbedParams]):
             rust.normalizer = normalizers.Sequence([step for step in steps if step])
         self._layers, self._ids = model.config.num_hidden_layers, model.config.vocab_size
         self.check_params()
-        probes, plain = self.prepare(PROBES), EmbedParams()
-        self._choose_forward(model, probes)
-        self.precision, (self._model,) = precision.settle(
-            self.settings, [model], self._device, lambda trial: self._embed(trial, probes, plain)
-        )
+        self._padding = self._tokenizer.padding
+        self._forward = self._choose_forward(model, self.prepare(PROBES), precision.VECTORS)
 
     def check_params(self, **params: Any) -> None:
         asked = self.params(params)
@@ -67,18 +64,13 @@ class Embedder(Kind[EmbedParams]):
             return self._tokenizer.encode([prefix + row for row in rows])
         return [self._tokens(row, prefix) for row in rows]
 
-    def is_truncated(self, row: Tokens) -> bool:
-        return row.is_truncated
-
-    def cost(self, row: Tokens) -> int:
-        return len(row)
-
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
         asked = self.params(params)
-        vectors: Any = self._embed(self._model, batch or self.prepare([self.example]), asked)
-        vectors = vectors[: len(batch)].numpy()
+        vectors: Any = self._outputs(self._forward, batch or self.prepare([self.example]), asked)
         if asked.pooling == "none":
-            vectors = [states[: len(row)] for states, row in zip(vectors, batch, strict=True)]
+            vectors = np.split(vectors.numpy(), np.cumsum(list(map(len, batch)), dtype=int))[:-1]
+        else:
+            vectors = vectors[: len(batch)].numpy()
         if not asked.return_tokens:
             return vectors
         return {
@@ -119,33 +111,15 @@ class Embedder(Kind[EmbedParams]):
         loader = "AutoModelForTextEncoding" if is_t5 else "AutoModel"
         return pretrained.model(loader, folder, self.settings, unused="pooler")
 
-    def _choose_forward(self, model: Any, probes: list[Tokens]) -> None:
-        """Without padding, if the architecture is known and the probes' vectors stay the same."""
-        self._forward: _Forward = _stock_forward
-        if model.config.model_type not in unpadded.ARCHITECTURES:
-            return
-        reference = self._embed(model, probes, EmbedParams())
-        self._forward = unpadded.forward
-        with suppress(AttributeError, TypeError, RuntimeError):  # Its layers have been rearranged.
-            if precision.agree(self._embed(model, probes, EmbedParams()), reference, _SAME_COSINE):
-                return
-        self._forward = _stock_forward
-
-    @torch.inference_mode()
-    def _embed(self, model: Any, batch: list[Tokens], asked: EmbedParams) -> Tensor:
-        ids, mask = pretrained.pad(batch, self._tokenizer.padding, self._device)
-        states = self._forward(model, ids, mask, asked.layer % (self._layers + 1))
-        if asked.pooling == "none":
-            vectors = states.float()
-        else:
-            names = [_POOLINGS.get(name, name) for name in (asked.pooling or "").split("+") if name]
-            vectors = self._modules.pool(states, mask, names, asked.normalize)
-        return (
-            torch.nn.functional.normalize(vectors, dim=-1) if asked.normalize else vectors
-        ).cpu()
-
-
-def _stock_forward(model: Any, ids: Tensor, mask: Tensor, layers: int) -> Tensor:
-    is_last = layers == model.config.num_hidden_layers
-    found = model(input_ids=ids, attention_mask=mask.long(), output_hidden_states=not is_last)
-    return found.last_hidden_state if is_last else found.hidden_states[layers]
+    def _outputs(
+        self, forward: Forward, batch: list[Tokens], asked: EmbedParams = _PLAIN
+    ) -> Tensor:
+        with transfers.running(self._device):
+            packed, layers = Packed(batch, self._device), asked.layer % (self._layers + 1)
+            vectors = forward(packed, None if layers == self._layers else layers).float()
+            if asked.pooling != "none":
+                names = [_POOLINGS.get(n, n) for n in (asked.pooling or "").split("+") if n]
+                vectors = self._modules.pool(vectors, packed, names, asked.normalize)
+            if asked.normalize:
+                vectors = torch.nn.functional.normalize(vectors, dim=-1)
+            return transfers.fetch(vectors)

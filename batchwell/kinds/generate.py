@@ -12,8 +12,8 @@ from torch import Tensor
 
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds import decoding, precision, pretrained
-from batchwell.kinds.kind import Kind
 from batchwell.kinds.pretrained import PROBES, Tokens
+from batchwell.kinds.tuning import STOCK, Trial, Tuned
 
 _Few = Annotated[int, Meta(ge=1, le=16)]
 
@@ -35,7 +35,7 @@ class _Prompt(Tokens):
     cost = 0
 
 
-class Generator(Kind[GenerateParams]):
+class Generator(Tuned[GenerateParams]):
     Params = GenerateParams
     # Each step is cheap for one more row, and a row's cost includes what it may add.
     budget_scale = 4
@@ -45,9 +45,7 @@ class Generator(Kind[GenerateParams]):
         config = pretrained.config(folders[0], self.settings)
         self._is_causal = not config.is_encoder_decoder
         loader = "AutoModelForCausalLM" if self._is_causal else "AutoModelForSeq2SeqLM"
-        models = [
-            pretrained.model(loader, path, self.settings).to(self._device) for path in folders
-        ]
+        models = [pretrained.model(loader, path, self.settings) for path in folders]
         self._tokenizer, *others = (pretrained.Tokenizer(path, self.settings) for path in folders)
         wrapper, self._generation = self._tokenizer.wrapper, models[0].generation_config
         if any(other.wrapper.get_vocab() != wrapper.get_vocab() for other in others):
@@ -59,9 +57,14 @@ class Generator(Kind[GenerateParams]):
         )
         self._positions = getattr(config, "max_position_embeddings", 0) or 2**20
         self.check_params()
-        self.precision, self._models = precision.settle(
-            self.settings, models, self._device, self._probe
-        )
+
+        def runtimes(name: str) -> dict[str, Any]:
+            return {STOCK: lambda: [precision.copy_at(each, name, self._device) for each in models]}
+
+        def probe(copies: list[Any]) -> Tensor:
+            return torch.cat(list(map(self._probe, copies)))
+
+        self._models = self._tune(models[0], Trial(runtimes, probe, precision.VECTORS))
         self.predict(self.prepare(PROBES[2:3]), max_new_tokens=2, min_new_tokens=0)
 
     def check_params(self, **params: Any) -> None:

@@ -3,17 +3,22 @@
 import io
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.utils import fuse_conv_bn_eval
 
 from batchwell.errors import InputError
-from batchwell.kinds import labels, precision, pretrained
-from batchwell.kinds.kind import Kind, extra
+from batchwell.kinds import labels, precision, pretrained, transfers
+from batchwell.kinds.kind import extra
 from batchwell.kinds.labels import LabelParams
+from batchwell.kinds.tuning import STOCK, Trial, Tuned
 
 Image, ImageOps = extra("PIL.Image", "images"), extra("PIL.ImageOps", "images")
 
@@ -22,11 +27,11 @@ MAX_ASPECT = 100
 
 # Pillow would hand some others, such as EPS, to an outside program.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-# In the tokens of the default budget: 8 images at a time on a CPU, and 128 on a GPU.
+# In the tokens of a budget.
 _COST = 128
 
 
-class ImageClassifier(Kind[LabelParams]):
+class ImageClassifier(Tuned[LabelParams]):
     Params = LabelParams
 
     def load(self, device: str) -> None:
@@ -42,14 +47,18 @@ class ImageClassifier(Kind[LabelParams]):
         ]
         patterns[0].save(example := io.BytesIO(), "PNG")
         self.example = example.getvalue()
-        probes = [self._pixels(pattern.convert("RGB")) for pattern in patterns]
-        self.precision, (self._model,) = precision.settle(
-            self.settings,
-            [model.to(self._device, memory_format=torch.channels_last)],
-            self._device,
-            lambda trial: self._logits(trial, probes),
-            labels.agree,
+        patterns = [pattern.convert("RGB") for pattern in patterns]
+        self._leave_scaling_to_the_device(patterns[1])
+        probes = list(map(self._pixels, patterns))
+
+        def work(runner: Any, tokens: int) -> None:
+            self._logits(runner, probes[:1] * (tokens // _COST))
+
+        probe = partial(self._logits, batch=probes)
+        self._model = self._tune(
+            model, Trial(partial(self._runtimes, model), probe, precision.LOGITS, work)
         )
+        self.overlaps = not self.settings.trust_remote_code
 
     def prepare(self, batch: Any, **params: Any) -> list[Any]:
         rows = pretrained.rows_of(batch, "images")
@@ -62,14 +71,50 @@ class ImageClassifier(Kind[LabelParams]):
         scores = labels.scores(self._logits(self._model, batch), self._config)
         return labels.best(scores, self._config, self.params(params).top_k)
 
-    def _pixels(self, image: Any) -> Any:
-        return self._processor(image, return_tensors="np")["pixel_values"][0]
+    def _runtimes(self, model: Any, name: str) -> dict[str, Any]:
+        def stock() -> Any:
+            copy = precision.copy_at(model, name, self._device)
+            return copy.to(memory_format=torch.channels_last)
 
-    @torch.inference_mode()
+        has_norms = any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules())
+        return ({"folded": lambda: _fold_norms(stock())} if has_norms else {}) | {STOCK: stock}
+
+    def _leave_scaling_to_the_device(self, image: Any) -> None:
+        """If it gives the same pixels. Threads then spend less time in Python, and copy bytes."""
+        self._options: dict[str, bool] = {}
+        self._scaling: Tensor | None = None
+        processor, expected = self._processor, self._pixels(image)
+        with suppress(AttributeError, TypeError, ValueError):
+            mean, spread = (
+                np.reshape(each, (-1, 1, 1)) for each in (processor.image_mean, processor.image_std)
+            )
+            scale, shift = processor.rescale_factor / spread, -mean / spread
+            self._options = {"do_rescale": False, "do_normalize": False}
+            if np.allclose(self._pixels(image) * scale + shift, expected, atol=1e-5):
+                self._scaling = torch.tensor(np.stack([scale, shift])).float().to(self._device)
+                return
+        self._options = {}
+
+    def _pixels(self, image: Any) -> Any:
+        return self._processor(image, return_tensors="np", **self._options)["pixel_values"][0]
+
     def _logits(self, model: Any, batch: list[Any]) -> Tensor:
-        pixels = torch.from_numpy(np.stack(batch))
-        pixels = pixels.to(self._device, model.dtype, memory_format=torch.channels_last)
-        return model(pixel_values=pixels).logits.float().cpu()
+        with transfers.running(self._device):
+            pixels = transfers.send(np.stack(batch), self._device)
+            if self._scaling is not None:
+                pixels = pixels * self._scaling[0] + self._scaling[1]
+            pixels = pixels.to(model.dtype, memory_format=torch.channels_last)
+            return transfers.fetch(model(pixel_values=pixels).logits)
+
+
+def _fold_norms(model: Any) -> Any:
+    """Each batch norm becomes part of the convolution before it."""
+    for module in list(model.modules()):
+        for (first, convolution), (second, norm) in pairwise(list(module.named_children())):
+            if type(convolution) is torch.nn.Conv2d and type(norm) is torch.nn.BatchNorm2d:
+                setattr(module, first, fuse_conv_bn_eval(convolution, norm))
+                setattr(module, second, torch.nn.Identity())
+    return model.to(memory_format=torch.channels_last)
 
 
 def decode(row: Any) -> Any:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import msgspec
 
 from batchwell import sources
+from batchwell.choice import Choice
 from batchwell.errors import InputError, ModelLoadError, suggest
 from batchwell.predictor import Predictor
 from batchwell.settings import ModelSettings
@@ -19,6 +20,13 @@ class Kind(Predictor, Generic[P]):
 
     Params: type[P]
     default_source: ClassVar[str | None] = None
+    choice: Choice | None = None
+    budget_scale = 1
+    """For the default budget, if none is measured."""
+    overlaps = False
+    """Whether several threads may call `predict` at once."""
+    is_unpadded = False
+    """Whether a micro-batch costs the sum of its rows, and not the longest for each."""
 
     def __init__(self, settings: ModelSettings, base: Path, **defaults: Any) -> None:
         self.settings, self._base, self._defaults = settings, base, defaults

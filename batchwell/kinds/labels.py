@@ -26,8 +26,3 @@ def best(found: Tensor, config: Any, top_k: int | None) -> list[Any]:
         for row in zip(top.values.tolist(), top.indices.tolist(), strict=True)
     ]
     return rows if top_k else [row[0] for row in rows]
-
-
-def agree(found: Tensor, reference: Tensor) -> bool:
-    """Scores, or logits, that a lower precision has moved by less than a fiftieth."""
-    return bool(((found - reference).abs() <= 0.02 * reference.abs().max().clamp(min=1)).all())

@@ -1,20 +1,26 @@
-"""Chooses a precision: 16 bits where the hardware is fast at them and the outputs still agree."""
+"""The precisions that a device is fast at, and how far from fp32 a model's outputs may be."""
 
 import copy
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from batchwell.settings import ModelSettings
+# At int8 only the dense layers' products have 8 bits.
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
-_Agree = Callable[[Tensor, Tensor], bool]
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+class Gate(NamedTuple):
+    error: Callable[[Tensor, Tensor], Tensor]
+    """Of outputs against the reference's. A NaN is beyond any limit."""
+    limit: float
 
-# Stricter than the 0.999 that is promised, as a few probes stand for every possible row.
-MIN_COSINE = 0.9995
+
+# Stricter than the cosine of 0.999 that is promised, as a few probes stand for every possible row.
+VECTORS = Gate(lambda found, exact: 1 - torch.cosine_similarity(found, exact).min(), 0.0005)
+LOGITS = Gate(lambda found, exact: (found - exact).abs().max() / exact.abs().max().clamp(1), 0.02)
 
 
 def fast_precisions(device: torch.device) -> list[str]:
@@ -28,38 +34,7 @@ def fast_precisions(device: torch.device) -> list[str]:
     return [name for name, flags in needs.items() if any(has.get(flag) for flag in flags)]
 
 
-def agree(vectors: Tensor, reference: Tensor, min_cosine: float = MIN_COSINE) -> bool:
-    # A NaN fails the comparison, as it should.
-    return bool((torch.cosine_similarity(vectors, reference) >= min_cosine).all())
-
-
-def settle(
-    settings: ModelSettings,
-    models: list[Any],
-    device: torch.device,
-    probe: Callable[[Any], Tensor],
-    agree: _Agree = agree,
-) -> tuple[str, list[Any]]:
-    """The precision that the settings ask for or leave open, and the fp32 `models` at it."""
-    name: str = settings.precision or "auto"
-    if name == "auto":
-
-        def probe_at(name: str) -> Tensor:
-            return torch.cat([probe(copy.deepcopy(model).to(DTYPES[name])) for model in models])
-
-        name = choose(fast_precisions(device), probe_at, agree)
-    return name, [model.to(DTYPES[name]) for model in models]
-
-
-def choose(candidates: Iterable[str], probe: Callable[[str], Tensor], agree: _Agree = agree) -> str:
-    """The first candidate at which `probe` gives the vectors that it gives at fp32."""
-    reference = None
-    for name in candidates:
-        reference = probe("fp32") if reference is None else reference
-        try:
-            vectors = probe(name)
-        except RuntimeError:
-            continue  # The model uses an operator that this device lacks at this precision.
-        if agree(vectors, reference):
-            return name
-    return "fp32"
+def copy_at(model: Any, precision: str, device: torch.device) -> Any:
+    """Weights that need no change are shared with `model`, and no other is held twice."""
+    shared = {id(each): copy.copy(each) for each in chain(model.parameters(), model.buffers())}
+    return copy.deepcopy(model, shared).to(device, _DTYPES.get(precision, torch.float32))

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from batchwell.errors import InputError, ModelLoadError
+from batchwell.kinds import transfers
 from batchwell.settings import ModelSettings
 
 PROBES = [
@@ -116,7 +117,7 @@ def pad(
     is_token = (places[::-1] if left else places) < lengths[:, None]
     padded = np.full(is_token.shape, filler)
     padded[is_token] = np.concatenate(rows)
-    return torch.from_numpy(padded).to(device), torch.from_numpy(is_token).to(device)
+    return transfers.send(padded, device), transfers.send(is_token, device)
 
 
 def rows_of(batch: Any, what: str) -> list[Any]:

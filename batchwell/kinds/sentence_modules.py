@@ -14,28 +14,26 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from batchwell.errors import ModelLoadError
+from batchwell.kinds.packed import Packed
 
 
-def _mean(states: Tensor, weights: Tensor) -> Tensor:
-    return (states * weights).sum(1) / weights.sum(1)
+def _by_position(states: Tensor, packed: Packed) -> Tensor:
+    weights = packed.positions[:, None] + 1.0
+    return packed.reduce(states * weights, "sum") / packed.reduce(weights, "sum")
 
 
-def _by_position(states: Tensor, mask: Tensor) -> Tensor:
-    return _mean(states, mask * mask.cumsum(1))
+def _by_root_of_length(states: Tensor, packed: Packed) -> Tensor:
+    return packed.reduce(states, "sum") / packed.offsets.diff()[:, None].sqrt()
 
 
-def _last(states: Tensor, mask: Tensor) -> Tensor:
-    return states[torch.arange(len(states)), mask.sum((1, 2)).long() - 1]
-
-
-# Each takes states (rows, tokens, width) padded on the right, and a mask (rows, tokens, 1).
-_POOLINGS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "cls": lambda states, mask: states[:, 0],
-    "max": lambda states, mask: states.masked_fill(mask == 0, -torch.inf).amax(1),
-    "mean": _mean,
-    "mean_sqrt_len_tokens": lambda states, mask: _mean(states, mask) * mask.sum(1).sqrt(),
+# Each takes the states of packed tokens, (tokens, width).
+_POOLINGS: dict[str, Callable[[Tensor, Packed], Tensor]] = {
+    "cls": lambda states, packed: states[packed.firsts],
+    "max": lambda states, packed: packed.reduce(states, "max"),
+    "mean": lambda states, packed: packed.reduce(states, "mean"),
+    "mean_sqrt_len_tokens": _by_root_of_length,
     "weightedmean": _by_position,
-    "lasttoken": _last,
+    "lasttoken": lambda states, packed: states[packed.lasts],
 }
 # Older folders have a flag for each pooling, and join those that are set in the order above.
 _FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens")
@@ -63,11 +61,11 @@ class SentenceModules:
     pools_prompt: bool = True
 
     def pool(
-        self, states: Tensor, mask: Tensor, poolings: list[str], normalize: bool | None
+        self, states: Tensor, packed: Packed, poolings: list[str], normalize: bool | None
     ) -> Tensor:
-        """One vector a row, in fp32. Other `poolings` than its own do not fit its dense layers."""
-        states, mask = states.float(), mask.unsqueeze(-1).float()
-        pooled = torch.cat([_POOLINGS[name](states, mask) for name in poolings or self.poolings], 1)
+        """One vector a row. Other `poolings` than its own do not fit its dense layers."""
+        names = poolings or self.poolings
+        pooled = torch.cat([_POOLINGS[name](states, packed) for name in names], 1)
         for layer in self.layers:
             if normalize is not False if isinstance(layer, _Normalize) else not poolings:
                 pooled = layer(pooled)

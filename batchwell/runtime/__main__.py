@@ -33,8 +33,14 @@ def main() -> NoReturn:
         pipe.send(Failed(None, ModelLoadError.__name__, describe(error)))
         exit_now(1)
     engine = Engine(model, pipe)
-    pipe.send(Ready(model.precision, model.revision, model.streams, model.signature))
+    pipe.send(Ready(model.precision, model.revision, model.streams, model.signature, model.choice))
     threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()
+    for _ in range(model.cores.most_at_once - 1):
+        threading.Thread(target=_serve, args=(engine,), daemon=True).start()
+    _serve(engine)
+
+
+def _serve(engine: Engine) -> NoReturn:
     try:
         engine.serve()
     except BaseException:

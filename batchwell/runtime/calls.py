@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +11,7 @@ from contextlib import contextmanager
 from batchwell import batches, wire
 from batchwell.batches import Batch, Indices
 from batchwell.processes import exit_now
+from batchwell.runtime.cores import Share
 from batchwell.runtime.model import Model, describe
 from batchwell.runtime.protocol import Began, Broke, Ended, Piece, Pipe
 from batchwell.runtime.scheduler import Numbers
@@ -26,6 +29,19 @@ class Calls:
     def __init__(self, model: Model, pipe: Pipe) -> None:
         self._model, self._pipe = model, pipe
         self._numbers = itertools.count()
+        self._this_thread = threading.local()
+        torch = sys.modules.get("torch")
+        self.own_threads: int = torch.get_num_threads() if torch else 0
+        """As the environment has set them."""
+
+    def use(self, share: Share) -> None:
+        """For this thread's next calls."""
+        self._this_thread.part = share.part
+        torch = sys.modules.get("torch")
+        # Setting the number that torch has already is not free: its later calls spend longer in
+        # the kernel.
+        if torch and share.threads and share.threads != torch.get_num_threads():
+            torch.set_num_threads(share.threads)
 
     def prepare(self, work: Work, batch: Batch, places: Indices) -> tuple[Batch, Numbers]:
         if self._model.is_quick_to_prepare:
@@ -73,7 +89,8 @@ class Calls:
                 exit_now(1)
             self._pipe.send(Ended(number, 0, 0.0))
             raise
-        self._pipe.send(Ended(number, size if counts else 0, time.monotonic() - started))
+        seconds = (time.monotonic() - started) * getattr(self._this_thread, "part", 1)
+        self._pipe.send(Ended(number, size if counts else 0, seconds), can_wait=counts)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

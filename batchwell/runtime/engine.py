@@ -1,7 +1,6 @@
 """Moves rows through one model: prepare (threads), schedule, predict, finish (a thread)."""
 
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Iterator
@@ -22,6 +21,7 @@ from batchwell.errors import (
     WireError,
 )
 from batchwell.runtime.calls import Calls, is_out_of_memory
+from batchwell.runtime.cores import Share
 from batchwell.runtime.model import Model, OutputError, describe
 from batchwell.runtime.protocol import Done, Failed, Message, Pipe, Returned, Run, Shrunk
 from batchwell.runtime.scheduler import Lane, Numbers, Scheduler
@@ -43,13 +43,13 @@ class Engine:
         # A pool for each lane, so that a request is never prepared behind a job.
         self._preparers = {lane: ThreadPoolExecutor(_PREPARE_THREADS) for lane in Lane}
         self._finisher = ThreadPoolExecutor(1)
-        self._threads: int | None = None
+        self._cores = model.cores
         # They are closed on the model's thread, as they ran there.
         self._ended_streams: list[Generator[bytes, None, None]] = []
 
     def accept(self, run: Run, body: wire.Buffer) -> None:
-        self._threads = run.threads
         with self._has_rows:
+            self._cores.threads = run.threads or self._calls.own_threads
             work = self._works[run.ticket] = Work(run, errors=list(run.errors))
         if self._model.is_quick_to_prepare:
             self._guarded(work, self._admit, body)
@@ -74,23 +74,43 @@ class Engine:
                 self._close(work, Returned(work.run.ticket))
 
     def serve(self) -> None:
-        """Keep the model busy, on the calling thread, for ever."""
+        """Keep the model busy, for ever. A predictor that does not overlap has one such thread."""
         while True:
-            self._serve_one()
+            with self._has_rows:
+                micro_batch, share = self._next()
+            started = time.monotonic()
+            while self._ended_streams:
+                with suppress(Exception):  # Its caller has gone.
+                    self._ended_streams.pop().close()
+            self._calls.use(share)
+            # One row that is too large alone says nothing of the budget, and counts as 0.
+            too_large = min(self._run(micro_batch), default=0)
+            with self._has_rows:
+                self._cores.give_back(share)
+                if micro_batch and micro_batch[0][0].run.lane is Lane.BULK:
+                    self._scheduler.end_bulk(time.monotonic() - started, share.part)
+                if too_large:
+                    self._finisher.submit(
+                        self._pipe.send, Shrunk(self._scheduler.shrink(too_large // 2))
+                    )
+                self._has_rows.notify_all()
 
-    def _serve_one(self) -> None:
-        with self._has_rows:
-            while not (micro_batch := self._scheduler.cut()) and not self._ended_streams:
-                self._has_rows.wait()
-            for work, _ in micro_batch:
-                work.has_started = True
-        while self._ended_streams:
-            with suppress(Exception):  # Its caller has gone.
-                self._ended_streams.pop().close()
-        self._share_cores()
-        # One row that is too large alone says nothing of the budget, and counts as 0.
-        if too_large := min(self._run(micro_batch), default=0):
-            self._pipe.send(Shrunk(self._scheduler.shrink(too_large // 2)))
+    def _next(self) -> tuple[MicroBatch, Share]:
+        cores, scheduler = self._cores, self._scheduler
+        while not (cores.has_room and (self._ended_streams or not scheduler.is_empty)):
+            if self._pipe.has_unsent:
+                self._finisher.submit(self._pipe.flush)
+            self._has_rows.wait()
+        micro_batch = scheduler.cut()
+        runs = [work.run for work, _ in micro_batch]
+        for work, _ in micro_batch:
+            work.has_started = True
+        if any(run.is_careful for run in runs):  # Or a crash would not name one row.
+            share = cores.take_all()
+            self._has_rows.wait_for(lambda: cores.is_alone(share))
+            return micro_batch, share
+        is_lone = len(runs) == 1 and runs[0].lane is Lane.INTERACTIVE and scheduler.is_empty
+        return micro_batch, cores.take(is_lone)
 
     def _admit(self, work: Work, body: wire.Buffer) -> None:
         work.params = wire.loads(work.run.params)
@@ -119,7 +139,7 @@ class Engine:
                 self._finisher.submit(self._guarded, work, self._finish)
             elif not work.is_over:
                 self._scheduler.add(work, work.run.lane, key, work.costs)
-                self._has_rows.notify()
+                self._has_rows.notify_all()
 
     def _prepare(self, work: Work) -> None:
         parts = list(self._prepared(work, work.batch, work.places))
@@ -190,7 +210,7 @@ class Engine:
                 self._ended_streams.append(work.pieces)
             elif not (work.is_over or work.is_parked):
                 self._scheduler.add(work, work.run.lane, work, np.ones(1, np.intp))
-            self._has_rows.notify()
+            self._has_rows.notify_all()
 
     def _is_wanted(self, work: Work) -> bool:
         if work.run.deadline is not None and time.monotonic() > work.run.deadline:
@@ -206,9 +226,10 @@ class Engine:
             self._count_off(work, len(rows))
 
     def _count_off(self, work: Work, rows: int) -> None:
-        work.rows_left -= rows
-        if not work.rows_left:
-            self._finisher.submit(self._guarded, work, self._finish)
+        with self._has_rows:
+            work.rows_left -= rows
+            if not work.rows_left:
+                self._finisher.submit(self._guarded, work, self._finish)
 
     def _run_empty(self, work: Work) -> None:
         nothing = [(work, work.places)]
@@ -221,12 +242,12 @@ class Engine:
 
     def _finish(self, work: Work) -> None:
         try:
-            body = wire.dumps(work.in_order())
+            body = wire.pieces(work.in_order())
         except InputError as error:
             raise OutputError(f"Model {self._model.name!r} gave a bad output. {error}") from None
         if self._close(work, None):
             truncated = sorted(work.truncated - {error.row for error in work.errors})
-            self._pipe.send(Done(work.run.ticket, sorted(work.errors), truncated), [body])
+            self._pipe.send(Done(work.run.ticket, sorted(work.errors), truncated), body)
 
     def _row_failed(
         self, work: Work, place: int, error: Exception, retry: Callable[[Work, Indices], Any]
@@ -273,13 +294,6 @@ class Engine:
         if was_open and last_word:
             self._finisher.submit(self._pipe.send, last_word)
         return was_open
-
-    def _share_cores(self) -> None:
-        torch = sys.modules.get("torch")
-        # Setting the number that torch has already is not free: its later calls spend longer in
-        # the kernel.
-        if torch and self._threads and self._threads != torch.get_num_threads():
-            torch.set_num_threads(self._threads)
 
 
 def _is_in_doubt(work: Work) -> bool:

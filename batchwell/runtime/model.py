@@ -16,9 +16,11 @@ import numpy as np
 
 from batchwell import batches, sources, wire
 from batchwell.batches import Batch
+from batchwell.choice import Choice
 from batchwell.errors import BatchwellError, InputError, ModelLoadError, PredictorError, suggest
 from batchwell.predictor import Predictor
 from batchwell.roots import Roots
+from batchwell.runtime.cores import Cores
 from batchwell.runtime.protocol import Load
 from batchwell.runtime.references import References
 from batchwell.runtime.scheduler import Budget, Numbers
@@ -43,8 +45,7 @@ class Model:
         if load.settings.predictor and load.settings.sources:
             predictor.source, sourced = sources.load(load.settings.sources[0], Path(load.folder))
         predictor.load(load.device)
-        is_kind = load.settings.kind is not None
-        self.signature = getattr(predictor, "signature", None) if is_kind else None
+        self.signature = _of_kind(load, predictor, "signature", None)
         stream, check = _own(predictor, "stream"), _own(predictor, "check_params")
         self.streams = stream is not None
         self._stream = _Hook(stream or (lambda rows: ()))
@@ -59,12 +60,19 @@ class Model:
         self._has_prepare = type(predictor).prepare is not Predictor.prepare
         self._predict = _Hook(predictor.predict)
         self._prepare = _Hook(predictor.prepare) if self._has_prepare else _Hook(lambda rows: rows)
+        self.choice: Choice | None = _of_kind(load, predictor, "choice", None)
+        self.cores = Cores(_of_kind(load, predictor, "overlaps", False), load.device == "cpu")
         tokens = _CPU_TOKENS if load.device == "cpu" else _GPU_TOKENS
-        tokens *= getattr(predictor, "budget_scale", 1) if is_kind else 1
+        tokens *= _of_kind(load, predictor, "budget_scale", 1)
+        tokens = (self.choice and self.choice.batch_tokens) or tokens
         rows = load.settings.max_batch_rows or (_ROWS_WITH_COSTS if self._has_costs else _ROWS)
         self.budget = Budget(
-            rows, load.settings.max_batch_tokens or (tokens if self._has_costs else rows)
+            rows,
+            load.settings.max_batch_tokens or (tokens if self._has_costs else rows),
+            is_padded=not _of_kind(load, predictor, "is_unpadded", False),
         )
+        if self.choice:
+            self.choice = msgspec.structs.replace(self.choice, batch_tokens=self.budget.tokens)
 
     @property
     def is_quick_to_prepare(self) -> bool:
@@ -157,6 +165,11 @@ class _Hook:
 
     def __call__(self, params: dict[str, Any], *positional: Batch) -> Any:
         return self._method(*positional, **{k: v for k, v in params.items() if self.takes(k)})
+
+
+def _of_kind(load: Load, predictor: Predictor, name: str, default: Any) -> Any:
+    """In a user's predictor these names may mean anything."""
+    return getattr(predictor, name, default) if load.settings.kind else default
 
 
 def _own(predictor: Predictor, name: str) -> Callable[..., Any] | None:

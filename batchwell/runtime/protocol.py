@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from batchwell.choice import Choice
 from batchwell.runtime.scheduler import Lane
 from batchwell.settings import ModelSettings
 from batchwell.signature import Signature
@@ -71,6 +72,7 @@ class Ready(_Message, frozen=True):
     revision: str
     streams: bool
     signature: Signature | None
+    choice: Choice | None = None
 
 
 class Began(_Message, frozen=True):
@@ -87,6 +89,7 @@ class Ended(_Message, frozen=True):
     rows: int
     """0 unless a micro-batch has been through the model."""
     seconds: float
+    """Of the whole device: less than it took, if it had only a part."""
 
 
 class Broke(_Message, frozen=True):
@@ -129,41 +132,71 @@ Message = (Load | Run | Drop | Credit | Drain) | (
     Ready | Began | Ended | Broke | Shrunk | Piece | Done | Returned | Failed
 )
 
+_SMALL_BYTES = 2**15
 _LENGTHS = struct.Struct("<IQ")
 _decode = msgspec.msgpack.Decoder(Message).decode
 
 
 class Pipe:
-    """Any thread may send, and one receives. Bodies pass through without being joined or copied."""
+    """Any thread may send, and one receives. Large bodies are neither joined nor copied."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._sending = threading.Lock()
+        self._unsent: list[Buffer] = []
+        self._unread = memoryview(b"")
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
 
-    def send(self, message: Message, body: Sequence[Buffer] = ()) -> None:
-        head = msgspec.msgpack.encode(message)
-        size = sum(map(len, body))
+    def send(self, message: Message, body: Sequence[Buffer] = (), can_wait: bool = False) -> None:
+        """One that `can_wait` goes with the next, or at `flush`, and so wakes nobody by itself."""
+        head, size = msgspec.msgpack.encode(message), sum(map(len, body))
+        is_small = size <= _SMALL_BYTES
         with self._sending:
-            self._socket.sendall(_LENGTHS.pack(len(head), size) + head)
-            for piece in body:
+            self._unsent += [_LENGTHS.pack(len(head), size), head, *(body if is_small else ())]
+            if not can_wait:
+                self._send_unsent()
+            for piece in () if is_small else body:
                 self._socket.sendall(piece)
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    def flush(self) -> None:
+        with self._sending:
+            self._send_unsent()
 
     def receive(self) -> tuple[Message, memoryview]:
         """Raises ConnectionError once the other side has gone."""
         head, body = _LENGTHS.unpack(self._read(_LENGTHS.size))
-        return _decode(self._read(head)), self._read(body)
+        return _decode(self._read(head)), self._own(body)
 
     def is_readable(self, timeout: float) -> bool:
-        return bool(self._poller.poll(timeout * 1000))
+        return bool(self._unread or self._poller.poll(timeout * 1000))
 
     def close(self) -> None:
         self._socket.close()
 
+    def _send_unsent(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        if unsent:
+            self._socket.sendall(b"".join(unsent))
+
     def _read(self, size: int) -> memoryview:
+        if not self._unread:  # Small messages come several at a time.
+            self._unread = memoryview(self._socket.recv(_SMALL_BYTES))
+        if size > len(self._unread):
+            return self._own(size)
+        found, self._unread = self._unread[:size], self._unread[size:]
+        return found
+
+    def _own(self, size: int) -> memoryview:
+        """The next bytes, in aligned memory that may be written to."""
         # Unlike a bytearray, this is not zeroed first, and takes huge pages when large.
-        buffer = rest = np.empty(size, np.uint8).data
+        buffer, ready = np.empty(size, np.uint8).data, min(size, len(self._unread))
+        buffer[:ready], self._unread = self._unread[:ready], self._unread[ready:]
+        rest = buffer[ready:]
         while rest:
             received = self._socket.recv_into(rest, len(rest), socket.MSG_WAITALL)
             if not received:

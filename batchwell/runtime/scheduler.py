@@ -1,7 +1,7 @@
 """Decides which waiting rows make the next micro-batch. It does no I/O and never waits."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Generic, TypeVar
 
@@ -30,6 +30,8 @@ class Budget:
     rows: int
     tokens: int
     """Rows times the longest row's cost. A row that exceeds it alone runs alone."""
+    is_padded: bool = True
+    """If not, `tokens` bounds the sum of the rows' costs."""
 
 
 @dataclass
@@ -46,8 +48,8 @@ class Scheduler(Generic[Owner]):
         self._budget = budget
         self._clock = clock
         self._lanes: dict[Lane, dict[Owner, _Waiting]] = {lane: {} for lane in Lane}
-        self._bulk_started: float | None = None
-        self._bulk_seconds = 0.1
+        self._bulk_running = 0
+        self._bulk_pause_s = 1.0
         self._bulk_waits_since = 0.0
 
     def add(self, owner: Owner, lane: Lane, key: Hashable, costs: Numbers) -> None:
@@ -57,39 +59,53 @@ class Scheduler(Generic[Owner]):
         order = np.argsort(-costs, kind="stable")
         self._lanes[lane][owner] = _Waiting(key, order, np.maximum(costs[order], 1))
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._lanes.values())
+
     def drop(self, owner: Owner) -> None:
         for waiting in self._lanes.values():
             waiting.pop(owner, None)
 
     def shrink(self, tokens: int) -> int:
         """Lower the budget, and return its tokens."""
-        self._budget = Budget(self._budget.rows, max(1, min(tokens, self._budget.tokens)))
+        self._budget = replace(self._budget, tokens=max(1, min(tokens, self._budget.tokens)))
         return self._budget.tokens
 
     def cut(self) -> list[tuple[Owner, Numbers]]:
-        """The next micro-batch, as each owner's row indices. Call it when the model is free."""
+        """The next micro-batch, as each owner's row indices. Call it when the model is free.
+
+        One of chunks must be followed by `end_bulk`.
+        """
         lane = self._lanes[self._next_lane()]
         if not lane:
             return []
+        oldest, waiting = next(iter(lane.items()))
+        most, own = self._budget.rows, waiting.costs
+        if most <= len(own) and own[most - 1] == own[0] <= self._budget.tokens // most:
+            return [(oldest, _remove(lane, oldest, 0, most))]  # No other rows could do better.
         owners = list(_mergeable(lane))
         costs = [lane[owner].costs[:_LOOKAHEAD_ROWS] for owner in owners]
         chosen = self._group(np.concatenate(costs), oldest=len(costs[0]))
         starts = np.cumsum([0, *map(len, costs)])
         shares = np.split(chosen, np.searchsorted(chosen, starts[1:-1]))
         return [
-            (owner, _remove(lane, owner, share - start))
+            (owner, _remove(lane, owner, share[0] - start, share[-1] - start + 1))
             for owner, share, start in zip(owners, shares, starts, strict=False)
             if len(share)
         ]
 
+    def end_bulk(self, seconds: float, part: float = 1.0) -> None:
+        """A micro-batch of chunks has had this `part` of the device, for so long."""
+        self._bulk_running -= 1
+        self._bulk_waits_since = self._clock()
+        self._bulk_pause_s = seconds * (part / BULK_SHARE - 1)
+
     def _next_lane(self) -> Lane:
-        now = self._clock()
-        if self._bulk_started is not None:
-            self._bulk_seconds = now - self._bulk_started
-            self._bulk_started, self._bulk_waits_since = None, now
-        is_due = now - self._bulk_waits_since >= self._bulk_seconds * (1 / BULK_SHARE - 1)
+        has_waited = self._clock() - self._bulk_waits_since >= self._bulk_pause_s
+        is_due = has_waited and not self._bulk_running
         if self._lanes[Lane.BULK] and (is_due or not self._lanes[Lane.INTERACTIVE]):
-            self._bulk_started = now
+            self._bulk_running += 1
             return Lane.BULK
         return Lane.INTERACTIVE
 
@@ -97,12 +113,18 @@ class Scheduler(Generic[Owner]):
         """Cut the rows into runs of like cost; return the first with one of the `oldest` rows."""
         order = np.argsort(-costs, kind="stable")
         while True:
-            width = costs[order[0]]
-            run = order[: max(1, min(self._budget.rows, self._budget.tokens // width))]
-            run = run[np.cumsum(width - costs[run]) <= self._budget.tokens * _PADDING_SHARE]
+            run = order[: self._run_length(costs[order[: self._budget.rows]])]
             if run.min() < oldest:
                 return np.sort(run)
             order = order[len(run) :]
+
+    def _run_length(self, costs: Numbers) -> int:
+        """How many of these rows, costliest first, fit in one micro-batch."""
+        tokens = self._budget.tokens
+        if not self._budget.is_padded:
+            return max(1, int(np.searchsorted(costs.cumsum(), tokens, "right")))
+        padding = np.cumsum(costs[0] - costs[: max(1, tokens // costs[0])])
+        return int(np.searchsorted(padding, tokens * _PADDING_SHARE, "right"))
 
 
 def _mergeable(lane: dict[Owner, _Waiting]) -> Iterator[Owner]:
@@ -116,9 +138,9 @@ def _mergeable(lane: dict[Owner, _Waiting]) -> Iterator[Owner]:
                 return
 
 
-def _remove(lane: dict[Owner, _Waiting], owner: Owner, places: Numbers) -> Numbers:
+def _remove(lane: dict[Owner, _Waiting], owner: Owner, first: int, end: int) -> Numbers:
     # Runs are cut from a stable sort of sorted costs, so an owner's places are consecutive.
-    waiting, first, end = lane[owner], places[0], places[-1] + 1
+    waiting = lane[owner]
     taken = waiting.indices[first:end].copy()
     if len(taken) == len(waiting.indices):
         del lane[owner]

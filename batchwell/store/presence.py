@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from batchwell.choice import Choice
 from batchwell.settings import Terms
 from batchwell.signature import Signature
 from batchwell.store.server import Server
@@ -24,7 +25,8 @@ _FORGET_S = 60
 
 _PUBLISH = f"""
 even_if_full()
-redis.call('HSET', key('{_KEY}'), ARGV[1], ARGV[2])
+local report = string.gsub(ARGV[2], '"seen":[^,]*', string.format('"seen":%.6f', now()), 1)
+redis.call('HSET', key('{_KEY}'), ARGV[1], report)
 redis.call('EXPIRE', key('{_KEY}'), {_FORGET_S})
 """
 
@@ -52,9 +54,12 @@ class ServedModel(msgspec.Struct, kw_only=True):
     restarts: int
     revision: str | None = None
     sets_chunk_rows: bool = True
-    """False if the config leaves the size of a file job's chunks open."""
+    """False if the config leaves the size of chunks open."""
+    output_bytes: float = 0.0
+    """For each row, lately."""
     streams: bool = False
     signature: Signature | None = None
+    choice: Choice | None = None
     steps: list[str] = []
     """The models that a pipeline calls."""
     older: list[str] = []
@@ -100,7 +105,6 @@ class Presence:
         self._ask_for_reload = server.script(_ASK_FOR_RELOAD)
 
     def publish(self, report: WorkerReport) -> None:
-        report.seen = _seconds(self._server.time())
         self._publish(report.name, msgspec.json.encode(report))
 
     def withdraw(self, name: str) -> None:

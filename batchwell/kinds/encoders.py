@@ -1,0 +1,100 @@
+"""The runtimes of a text encoder. Each is a function of packed tokens and a number of layers."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchwell.kinds import attention, linears, transfers
+from batchwell.kinds.graphs import Forward, Graphs
+from batchwell.kinds.kind import P
+from batchwell.kinds.packed import Packed
+from batchwell.kinds.precision import Gate, copy_at
+from batchwell.kinds.pretrained import Tokens
+from batchwell.kinds.tuning import STOCK, Trial, Tuned
+from batchwell.kinds.unpadded import ARCHITECTURES, Unpadded
+
+# For timing: the lengths of sentences from several callers.
+_LENGTHS = (16, 24, 32, 40, 48)
+
+
+class Encoder(Tuned[P]):
+    """What `embed`, `classify` and `rerank` share."""
+
+    _takes_types = False
+    _is_classifier = False
+    _padding: int
+
+    def is_truncated(self, row: Tokens) -> bool:
+        return row.is_truncated
+
+    def cost(self, row: Tokens) -> int:
+        return len(row)
+
+    def _outputs(self, forward: Forward, batch: list[Tokens]) -> Tensor:
+        """With the default parameters."""
+        raise NotImplementedError
+
+    def _choose_forward(self, model: Any, probes: list[Tokens], gate: Gate) -> Forward:
+        def work(forward: Forward, tokens: int) -> None:
+            self._outputs(forward, _rows_like(max(probes, key=len), tokens))
+
+        probe = partial(self._outputs, batch=probes)
+        forward = self._tune(model, Trial(partial(self._runtimes, model), probe, gate, work))
+        # Some of transformers' own models change themselves as they run, so threads would clash.
+        self.overlaps = self.is_unpadded = self.choice.runtime != STOCK
+        return forward
+
+    def _runtimes(self, model: Any, precision: str) -> dict[str, Callable[[], Forward]]:
+        copy, config = partial(copy_at, model, precision, self._device), model.config
+        stock: dict[str, Callable[[], Forward]] = {STOCK: lambda: partial(self._stock, copy())}
+
+        def unpadded(linear: linears.Linear, attend: Any = attention.by_runs, **more: Any) -> Any:
+            return lambda: Unpadded(copy(), linear, attend, **more)
+
+        is_cpu = self._device.type == "cpu"
+        is_known = config.model_type in ARCHITECTURES and not self.settings.trust_remote_code
+        if precision == "int8":
+            return {"onednn": unpadded(linears.int8)} if is_cpu and is_known else {}
+        if not is_known:
+            return stock
+        found = {"unpadded": unpadded(linears.plain)}
+        if is_cpu:
+            found["onednn"] = unpadded(linears.onednn)
+            if getattr(config, "hidden_act", getattr(config, "activation", None)) == "gelu":
+                found["onednn-fused"] = unpadded(linears.onednn, fuses=True)
+        elif precision != "fp32":
+            flash = unpadded(linears.plain, attention.flash)
+            found = {"flash-graphs": lambda: self._graphs(flash()), "flash": flash} | found
+        return found | stock
+
+    def _graphs(self, forward: Forward) -> Forward:
+        with transfers.running(self._device):
+            return Graphs(forward, self._device, is_by_row=self._is_classifier)
+
+    def _stock(self, model: Any, packed: Packed, layers: int | None) -> Tensor:
+        inputs = {
+            "input_ids": packed.pad(packed.ids, self._padding),
+            "attention_mask": packed.pad(torch.ones_like(packed.ids), 0),
+        }
+        if self._takes_types:
+            inputs["token_type_ids"] = packed.pad(packed.types, 0)
+        if self._is_classifier:
+            return model(**inputs).logits
+        found = model(**inputs, output_hidden_states=layers is not None)
+        return packed.unpad(
+            found.last_hidden_state if layers is None else found.hidden_states[layers]
+        )
+
+
+def _rows_like(row: Tokens, tokens: int) -> list[Tokens]:
+    """Rows with that many tokens in all, longest first, as the scheduler would give them."""
+    rows, lengths = [], cycle(_LENGTHS)
+    while tokens > 0:
+        length = min(next(lengths), tokens, len(row))
+        rows.append(made := Tokens([*islice(row, length - 1), row[-1]]))
+        made.types, tokens = [0] * length, tokens - length
+    return sorted(rows, key=len, reverse=True)

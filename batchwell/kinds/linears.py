@@ -1,0 +1,52 @@
+"""Ways to run a dense layer. Each takes its weight and bias, and returns a function of tokens.
+
+The private operators of torch that Batchwell uses are all here. A release that lacks one raises,
+and the model then runs in another way.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+Layer = Callable[[Tensor], Tensor]
+Linear = Callable[[Tensor, Tensor], Layer]
+
+# oneDNN chooses a layout for inputs of about this many tokens.
+_USUAL_TOKENS = 512
+_ZERO = 128
+
+
+def plain(weight: Tensor, bias: Tensor) -> Layer:
+    return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+
+
+def onednn(weight: Tensor, bias: Tensor, then: str = "none") -> Layer:
+    """The weight is laid out once, and not at each call. `then` is an activation to fuse."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_TOKENS)
+    return lambda tokens: torch.ops.mkldnn._linear_pointwise(tokens, packed, bias, then, [], "none")
+
+
+def int8(weight: Tensor, bias: Tensor) -> Layer:
+    """Each output and each token has a scale of its own, so no row depends on its neighbours."""
+    # Without VNNI, pairs of products are summed in 16 bits, which full-sized weights overflow.
+    has = torch.cpu.get_capabilities()
+    most = 127 if has.get("avx512_vnni") or has.get("avx_vnni") else 63
+    scales = _scales(weight, most)
+    packed = torch.ops.onednn.qlinear_prepack((weight / scales).round().to(torch.int8), None)
+    weights = (packed, scales.flatten(), torch.zeros(len(weight), dtype=torch.long))
+
+    def layer(tokens: Tensor) -> Tensor:
+        own = _scales(tokens, 127)
+        codes = (tokens / own).add_(_ZERO + 0.5).to(torch.uint8)
+        found = torch.ops.onednn.qlinear_pointwise(
+            codes, 1.0, _ZERO, *weights, None, 1.0, 0, torch.float32, "none", [], ""
+        )
+        return found.mul_(own).add_(bias)
+
+    return layer
+
+
+def _scales(rows: Tensor, most: int) -> Tensor:
+    return rows.abs().amax(1, keepdim=True).clamp_(min=1e-12) / most

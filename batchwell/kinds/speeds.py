@@ -1,0 +1,59 @@
+"""Times a model, and keeps the figures on disk so that later starts need not.
+
+<cache>/speeds/<digest>.json    {"what was run": tokens a second}
+    The digest is of the hardware, the software and the model's shapes. Any file may be deleted.
+"""
+
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import msgspec
+import torch
+import transformers
+
+from batchwell import __version__, environment
+from batchwell.processor import processor_name
+
+_MOST_TURNS, _ENOUGH_S = 20, 0.25
+
+
+def least_seconds(run: Callable[[int], object], is_cpu: bool = False) -> float:
+    """Of a few numbered turns. Whatever else the machine does can only make one longer."""
+    clock = time.thread_time if is_cpu else time.perf_counter  # Other models may be loading.
+    seconds: list[float] = []
+    while len(seconds) < 2 or (len(seconds) < _MOST_TURNS and sum(seconds[1:]) < _ENOUGH_S):
+        started = clock()
+        run(len(seconds))
+        seconds.append(clock() - started)
+    return min(seconds)
+
+
+@contextmanager
+def remembered(model: Any, device: torch.device) -> Iterator[dict[str, float]]:
+    """What is added is saved. Processes take turns, so replicas choose alike and time in peace."""
+    path = environment.cache() / "speeds" / f"{_digest(model, device)}.json"
+    speeds: dict[str, float] = {}
+    with ExitStack() as stack:
+        with suppress(OSError, msgspec.DecodeError):  # Then this start measures again.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+            found = msgspec.json.decode(path.read_bytes(), type=dict[str, float])
+            speeds = {name: speed for name, speed in found.items() if speed > 0}
+        known = len(speeds)
+        yield speeds
+        if len(speeds) > known:
+            with suppress(OSError):
+                path.write_bytes(msgspec.json.format(msgspec.json.encode(speeds)))
+
+
+def _digest(model: Any, device: torch.device) -> str:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    hardware = (card, processor_name(), torch.backends.cpu.get_cpu_capability(), os.cpu_count())
+    software = (__version__, torch.__version__, transformers.__version__, torch.get_num_threads())
+    shapes = (type(model).__name__, [weights.shape for weights in model.parameters()])
+    return hashlib.sha256(repr((hardware, software, shapes)).encode()).hexdigest()[:24]

@@ -1,0 +1,158 @@
+"""Chooses the runtime, precision and budget that are fastest here and still give right answers."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from batchwell.choice import Choice
+from batchwell.errors import ModelLoadError
+from batchwell.kinds import speeds
+from batchwell.kinds.kind import Kind, P
+from batchwell.kinds.precision import Gate, fast_precisions
+from batchwell.runtime.cores import MOST_AT_ONCE
+
+logger = logging.getLogger("batchwell")
+
+R = TypeVar("R")
+
+STOCK = "stock"
+"""The library's own forward pass: the reference, and the last resort."""
+
+_BUDGETS = {"cpu": (256, 512, 1024, 2048, 4096), "cuda": (4096, 8192, 16384, 32768, 65536)}
+# A request may have to wait for a whole micro-batch of a job.
+_LONGEST_MICRO_BATCH_S = 0.25
+# Less than this is noise, and no reason for fewer bits or a larger micro-batch.
+_GAIN = 1.03
+# At fp32 a runtime may differ from the stock one by rounding alone.
+_EXACT = 0.02
+# Whoever asks for int8 accepts its error. This much would mean that it is broken.
+_INT8_LIMIT = 0.5
+
+
+class Trial(NamedTuple, Generic[R]):
+    runtimes: Callable[[str], dict[str, Callable[[], R]]]
+    """For a precision, the ways to build the model, in order of preference."""
+    probe: Callable[[R], Tensor]
+    gate: Gate
+    work: Callable[[R, int], object] | None = None
+    """Runs a micro-batch of about this cost. Without it, 16 bits are taken to be faster."""
+
+
+class Tuned(Kind[P]):
+    choice: Choice
+    _device: torch.device
+
+    def _tune(self, model: Any, trial: Trial[R]) -> R:
+        self.choice, runner = Tuner(trial, model, self._device).choose(self.settings.precision)
+        self.precision = self.choice.precision
+        return runner
+
+
+class _Way(NamedTuple):
+    runtime: str
+    precision: str
+
+
+class Tuner(Generic[R]):
+    def __init__(self, trial: Trial[R], model: Any, device: torch.device) -> None:
+        self._trial, self._model, self._device = trial, model, device
+        self._budgets = _BUDGETS[device.type]
+
+    def choose(self, precision: str | None) -> tuple[Choice, R]:
+        """Speeds are remembered. Answers are checked at every start, as weights may change."""
+        is_open = precision in (None, "auto")
+        names = [*fast_precisions(self._device), "fp32"] if is_open else [str(precision)]
+        ways = [_Way(runtime, name) for name in names for runtime in self._trial.runtimes(name)]
+        if not ways:
+            raise ModelLoadError(f"{precision} needs a BERT-family model on a CPU.")
+        with speeds.remembered(self._model, self._device) as self._speeds:
+            for way in self._fastest_first(ways):
+                if found := self._checked(way, is_open, is_only=len(ways) == 1):
+                    error, runner = found
+                    tokens = self._budget(way, runner) if self._trial.work else None
+                    return Choice(**way._asdict(), batch_tokens=tokens, error=error), runner
+        raise ModelLoadError(f"It cannot run at {precision} with this device and this torch.")
+
+    def _fastest_first(self, ways: list[_Way]) -> list[_Way]:
+        if len(ways) == 1 or not self._trial.work:
+            return ways
+        ways = sorted(ways, key=lambda way: way.precision != "fp32")
+        scores = {
+            way: self._speed(way, self._budgets[0]) / _GAIN ** _handicap(way, ways) for way in ways
+        }
+        return sorted(ways, key=lambda way: -scores[way])
+
+    def _checked(self, way: _Way, is_open: bool, is_only: bool) -> tuple[float | None, R] | None:
+        """Its error and the model, unless it fails. An operator's own precision is not refused."""
+        if way.runtime == STOCK and (is_only or way.precision == "fp32"):
+            return None, self._build(way)
+        with _passing_over(way):
+            reference, runner, gate = self._reference, self._build(way), self._trial.gate
+            error = float(gate.error(self._trial.probe(runner), reference))
+            limit = gate.limit * (_EXACT if way.precision == "fp32" else 1)
+            if way.precision == "int8":
+                limit = _INT8_LIMIT
+            if error <= limit or (way.runtime == STOCK and not is_open):
+                return max(error, 0), runner
+        return None
+
+    def _budget(self, way: _Way, runner: R) -> int:
+        """The smallest that is about as fast as any."""
+        found: dict[int, float] = {}
+        for tokens in self._budgets:
+            found[tokens] = speed = self._speed(way, tokens, runner)
+            if 2 * tokens > speed * _LONGEST_MICRO_BATCH_S:
+                break
+        return next(t for t, speed in found.items() if speed * _GAIN >= max(found.values()))
+
+    def _speed(self, way: _Way, tokens: int, runner: R | None = None) -> float:
+        """Tokens a second, or 0 if it cannot run."""
+        name, work = f"{way.runtime}, {way.precision}, {tokens} tokens", self._trial.work
+        if work and name not in self._speeds:
+            with _passing_over(way), _one_share_of_cores():
+                built = runner or self._build(way)
+                # No two alike, as in service: a library may compile a kernel for each new size.
+                seconds = speeds.least_seconds(
+                    lambda turn: work(built, tokens + turn), self._device.type == "cpu"
+                )
+                self._speeds[name] = tokens / seconds
+        return self._speeds.get(name, 0.0)
+
+    def _build(self, way: _Way) -> R:
+        return self._trial.runtimes(way.precision)[way.runtime]()
+
+    @cached_property
+    def _reference(self) -> Tensor:
+        return self._trial.probe(self._build(_Way(STOCK, "fp32")))
+
+
+def _handicap(way: _Way, ways: list[_Way]) -> int:
+    """Its precision's place in the order of preference, and its runtime's within that."""
+    precisions = list(dict.fromkeys(each.precision for each in ways))
+    alike = [each for each in ways if each.precision == way.precision]
+    return precisions.index(way.precision) + alike.index(way)
+
+
+@contextmanager
+def _passing_over(way: _Way) -> Iterator[None]:
+    """torch may lack an operator, the card its memory, or the model a layer where it was."""
+    try:
+        yield
+    except Exception as error:
+        logger.warning("Passed over %s at %s: %s", *way, str(error).partition("\n")[0])
+
+
+@contextmanager
+def _one_share_of_cores() -> Iterator[None]:
+    """As a micro-batch has them when the model is busy."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads // MOST_AT_ONCE, 1))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

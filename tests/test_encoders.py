@@ -1,0 +1,166 @@
+"""The padding-free forward pass, and how a runtime is chosen, on small random models."""
+
+import json
+import time
+
+import pytest
+import torch
+import transformers
+
+from batchwell import ModelLoadError
+from batchwell.kinds import attention, linears, precision, tuning, unpadded
+from batchwell.kinds.graphs import Frame
+from batchwell.kinds.packed import Packed
+from batchwell.kinds.pretrained import Tokens
+from batchwell.kinds.tuning import STOCK, Trial, Tuner
+from batchwell.kinds.unpadded import Unpadded
+
+CPU = torch.device("cpu")
+SIZES = {"hidden_size": 32, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 50}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("BATCHWELL_CACHE", str(tmp_path))
+    with torch.inference_mode():
+        yield
+
+
+def small(architecture, loader=transformers.AutoModel):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(architecture, initializer_range=0.2, **SIZES)
+    return loader.from_config(config).eval()
+
+
+def rows(*lengths):
+    """With the padding token inside a text too, which RoBERTa gives no position."""
+    made = [Tokens(torch.randint(0, 6, (length,)).tolist()) for length in lengths]
+    for row in made:
+        row.types = [place >= 3 for place in range(len(row))]
+    return made
+
+
+def alone(model, row):
+    types = {"token_type_ids": torch.tensor([row.types]).long()}
+    is_typed = model.config.model_type != "distilbert"
+    return model(input_ids=torch.tensor([row]), **(types if is_typed else {}))[0][0]
+
+
+@pytest.mark.parametrize("architecture", unpadded.ARCHITECTURES)
+def test_packed_rows_get_the_states_and_logits_that_each_gets_alone(architecture):
+    for loader in (transformers.AutoModel, transformers.AutoModelForSequenceClassification):
+        model, batch = small(architecture, loader), rows(9, 5, 5, 1, 9)
+        found = Unpadded(model, linears.plain, attention.by_runs)(Packed(batch, CPU, True))
+        expected = torch.vstack([alone(model, row) for row in batch])
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def by_offsets(projected, packed):
+    """What the GPU's kernel is asked for."""
+    parts = projected.tensor_split(packed.offsets[1:-1].long())
+    return torch.cat([attention.by_runs(p, Packed([range(len(p))], CPU)) for p in parts if len(p)])
+
+
+@pytest.mark.parametrize("architecture", ["bert", "roberta"])
+def test_a_graphs_frame_gives_the_same_answers_whatever_it_held_before(architecture):
+    model = small(architecture, transformers.AutoModelForSequenceClassification)
+    forward, frame = Unpadded(model, linears.plain, by_offsets), Frame(64, CPU)
+    for batch in (rows(30, 34), rows(3), rows(*[2] * 8)):
+        packed = Packed(batch, CPU, True)
+        assert frame.fits(packed)
+        frame.load(packed)
+        torch.testing.assert_close(forward(frame)[: len(batch)], forward(packed))
+    assert not frame.fits(Packed(rows(65), CPU)) and not frame.fits(Packed(rows(*[1] * 9), CPU))
+
+
+def test_the_gpus_forward_pass_reads_nothing_back_from_its_device():
+    """The meta device has shapes and no values, so any wait for one would raise."""
+    model, meta = small("roberta").to("meta", torch.bfloat16), torch.device("meta")
+    packed = Packed(rows(9, 4), CPU)
+    for name in ("ids", "types", "positions", "offsets"):
+        setattr(packed, name, getattr(packed, name).to(meta))
+    assert Unpadded(model, linears.plain, attention.flash)(packed).shape == (13, 32)
+
+
+def test_int8_is_close_and_no_token_depends_on_another():
+    torch.manual_seed(0)
+    weight, bias, tokens = torch.randn(48, 64), torch.randn(48), torch.randn(5, 64)
+    tokens[0] *= 1000
+    layer = linears.int8(weight, bias)
+    assert 0 < precision.VECTORS.error(layer(tokens), tokens @ weight.T + bias) < 0.001
+    torch.testing.assert_close(layer(tokens)[1:], layer(tokens[1:]))
+
+
+class Made:
+    """Runtimes with the given costs and errors, on a clock that only they move."""
+
+    def __init__(self, monkeypatch, **runtimes):
+        self.now, self.timed, self._runtimes = 0.0, 0, runtimes
+        monkeypatch.setattr(time, "thread_time", lambda: self.now)
+        monkeypatch.setattr(tuning, "fast_precisions", lambda device: ["bf16"])
+
+    def choose(self, asked=None):
+        trial = Trial(self._at, self._probe, precision.LOGITS, self._work)
+        return Tuner(trial, torch.nn.Linear(1, 1), CPU).choose(asked)[0]
+
+    def _at(self, name):
+        found = {runtime: each[name] for runtime, each in self._runtimes.items() if name in each}
+        return {
+            runtime: lambda each=each: 1 / 0 if each is None else each
+            for runtime, each in found.items()
+        }
+
+    def _probe(self, runner):
+        return torch.ones(1, 1) + runner[1]
+
+    def _work(self, runner, tokens):
+        self.timed += 1
+        self.now += runner[0] * (tokens + 25) / 1e5
+
+
+SLOW_STOCK = {STOCK: {"fp32": (3, 0), "bf16": (2.5, 0.01)}}
+
+
+@pytest.mark.parametrize(
+    ("own", "asked", "expected"),
+    [
+        ({"fp32": (2, 0), "bf16": (1, 0.01)}, None, ("own", "bf16")),
+        ({"fp32": (2, 0), "bf16": (1.99, 0.01)}, None, ("own", "fp32")),
+        ({"fp32": (2, 0), "bf16": (1, 0.03)}, None, ("own", "fp32")),
+        ({"fp32": (2, 0), "bf16": (1, torch.nan)}, None, ("own", "fp32")),
+        ({"fp32": (2, 0), "bf16": (1, 0.03)}, "bf16", (STOCK, "bf16")),
+        ({"fp32": (1, 0.01)}, "fp32", (STOCK, "fp32")),
+        ({"fp32": (4, 0)}, "fp32", (STOCK, "fp32")),
+        ({"fp32": None, "bf16": None}, None, (STOCK, "bf16")),
+        ({"fp32": (2, 0), "int8": (1, 0.1)}, None, ("own", "fp32")),
+        ({"int8": (9, 0.1)}, "int8", ("own", "int8")),
+    ],
+)
+def test_the_fastest_way_that_is_right_is_chosen(monkeypatch, own, asked, expected):
+    choice = Made(monkeypatch, own=own, **SLOW_STOCK).choose(asked)
+    assert (choice.runtime, choice.precision) == expected
+
+
+def test_int8_reports_its_error_and_is_refused_where_it_cannot_run(monkeypatch):
+    choice = Made(monkeypatch, own={"int8": (1, 0.1)}, **SLOW_STOCK).choose("int8")
+    assert choice.error == pytest.approx(0.1)
+    with pytest.raises(ModelLoadError, match="int8 needs a BERT-family model on a CPU"):
+        Made(monkeypatch, **SLOW_STOCK).choose("int8")
+
+
+@pytest.mark.parametrize(("cost", "tokens"), [(1, 1024), (30, 512), (200, 256)])
+def test_the_budget_is_as_small_as_speed_allows_and_never_long(monkeypatch, cost, tokens):
+    assert Made(monkeypatch, stock={"fp32": (cost, 0)}).choose("fp32").batch_tokens == tokens
+
+
+def test_a_later_start_measures_nothing_and_still_checks_the_answers(monkeypatch, tmp_path):
+    first = Made(monkeypatch, own={"fp32": (1, 0)}, **SLOW_STOCK).choose("fp32")
+    later = Made(monkeypatch, own={"fp32": (9, 0)}, **SLOW_STOCK)
+    assert (later.choose("fp32"), later.timed) == (first, 0)
+    assert Made(monkeypatch, own={"fp32": (1, 0.1)}, **SLOW_STOCK).choose("fp32").runtime == STOCK
+    (path,) = tmp_path.glob("speeds/*.json")
+    path.write_text("{damaged")
+    assert Made(monkeypatch, own={"fp32": (1, 0)}, **SLOW_STOCK).choose("fp32") == first
+    assert json.loads(path.read_text())
+    monkeypatch.setenv("BATCHWELL_CACHE", str(path))  # No folder can be made there.
+    assert Made(monkeypatch, own={"fp32": (1, 0)}, **SLOW_STOCK).choose("fp32") == first
