@@ -65,7 +65,7 @@ def as_array(value: Any) -> NDArray[Any] | None:
     if type(value).__name__ == "MaskedArray":
         raise InputError("A masked array would lose its mask. Send array.filled(value).")
     array = np.asarray(value)
-    if array.dtype.name == "bfloat16":
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":
         return array.astype(np.float32)
     if array.dtype.kind == "V":
         raise InputError(
@@ -138,6 +138,30 @@ def join(batches: Sequence[Batch]) -> Batch:
     if len(named) == len(batches) and all(batch.keys() == named[0].keys() for batch in named):
         return {name: _join([batch[name] for batch in named]) for name in named[0]}
     return _join(batches)
+
+
+class Joiner:
+    """As `join`, less any empty batches. Like arrays are copied as they come, and not kept."""
+
+    def __init__(self, most_rows: int) -> None:
+        self._most_rows, self._filled = most_rows, 0
+        self._whole: NDArray[Any] | None = None
+        self._others: list[Batch] = []
+
+    def add(self, batch: Batch) -> None:
+        rows = count(batch)
+        if isinstance(batch, np.ndarray) and 0 < rows < self._most_rows and not self._others:
+            if self._whole is None:
+                self._whole = np.empty((self._most_rows, *batch.shape[1:]), batch.dtype)
+            if form(batch) == form(self._whole):
+                self._whole[self._filled : self._filled + rows] = batch
+                self._filled += rows
+                return
+        self._others.append(batch)
+
+    def result(self) -> Batch:
+        first = [] if self._whole is None else [self._whole[: self._filled]]
+        return join([*first, *filter(count, self._others)] or self._others[:1])
 
 
 def _join(batches: Sequence[Batch]) -> Column:

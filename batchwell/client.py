@@ -3,19 +3,20 @@
 import asyncio
 import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 import msgspec
-from celery import states
 from celery.loaders.app import AppLoader
 
 from batchwell import batches
 from batchwell.broker import dispatch, job_list, streaming
 from batchwell.broker.app import App
-from batchwell.broker.waiting import Meta, Wait
+from batchwell.broker.sharing import Call, GoAlone, Sharing
+from batchwell.broker.waiting import Wait, outputs_of
 from batchwell.broker.watch import Watch
-from batchwell.errors import ConfigError, RedisUnavailableError
+from batchwell.errors import ConfigError
 from batchwell.store.records import Progress
 from batchwell.store.reports import JobReport
 
@@ -39,10 +40,10 @@ class Job:
 
     def get(self, timeout: float | None = None) -> Any:
         """The outputs, in row order. After a timeout the work goes on, and you may ask again."""
-        return _outputs(Wait(self._app, self._watch, timeout).block())
+        return outputs_of(Wait(self._app, self._watch, timeout).block())
 
     async def aget(self, timeout: float | None = None) -> Any:
-        return _outputs(await Wait(self._app, self._watch, timeout).in_asyncio())
+        return outputs_of(await Wait(self._app, self._watch, timeout).in_asyncio())
 
     def chunks(self, timeout: float | None = None) -> Iterator[tuple[int, Any]]:
         """Each chunk's first row and its outputs, in order, as soon as it is done."""
@@ -70,6 +71,7 @@ class Client:
         # Now, while there is one thread, and so that a bad URL is reported here.
         self._app.finalize()
         _ = self._app.link, self._app.backend
+        self._sharings: dict[int, Sharing] = {}
 
     def infer(
         self,
@@ -82,8 +84,20 @@ class Client:
         partial: bool = False,
     ) -> Any:
         """The outputs for a batch of any size. Nothing stays in Redis, even after a timeout."""
-        with _discarding(self.submit(batch, model, params, queue=queue, partial=partial)) as job:
-            return job.get(timeout)
+        sharing = self._sharing
+        seat = sharing.enter(Call(batch, model, params, queue, partial, timeout))
+        try:
+            if seat.answer:
+                futures.wait([seat.answer], timeout)
+                with suppress(GoAlone):
+                    return sharing.outputs(seat)
+            with _discarding(
+                self.submit(batch, model, params, queue=queue, partial=partial)
+            ) as job:
+                return seat.learn(job.get(seat.time_left))
+        finally:
+            if unwanted := sharing.leave(seat):
+                self._app.backend.discard(unwanted)
 
     async def ainfer(
         self,
@@ -95,13 +109,22 @@ class Client:
         queue: str | None = None,
         partial: bool = False,
     ) -> Any:
-        job = await asyncio.to_thread(
-            self.submit, batch, model, params, queue=queue, partial=partial
-        )
+        sharing, job = self._sharing, None
+        seat = sharing.enter(Call(batch, model, params, queue, partial, timeout))
         try:
-            return await job.aget(timeout)
+            if seat.answer:
+                await asyncio.wait([asyncio.wrap_future(seat.answer)], timeout=timeout)
+                with suppress(GoAlone):
+                    if seat.answer.done():
+                        return sharing.outputs(seat)
+                    return await asyncio.to_thread(sharing.outputs, seat)
+            job = await asyncio.to_thread(
+                self.submit, batch, model, params, queue=queue, partial=partial
+            )
+            return seat.learn(await job.aget(seat.time_left))
         finally:
-            await asyncio.to_thread(_discard, job)
+            if unwanted := sharing.leave(seat) or (job and job.id):
+                await asyncio.to_thread(self._app.backend.discard, unwanted)
 
     def submit(
         self,
@@ -139,7 +162,7 @@ class Client:
             return
         for number, rows in enumerate(batches.split(batch, size)):
             id = dispatch.send(app, rows, model, params, queue=queue, is_stream=True)
-            with _discarding(Job(app, id), is_stream=True) as job:
+            with _discarding(Job(app, id)) as job:
                 for row, piece in streaming.pieces(app, job._watch, timeout):
                     yield number * size + row, piece
 
@@ -187,6 +210,12 @@ class Client:
         """Stop a file job, or any other work. False if it had succeeded or failed already."""
         return job_list.cancel(self._app, id)
 
+    @property
+    def _sharing(self) -> Sharing:
+        """A forked child has none of its parent's threads, and so none of its calls."""
+        pid = os.getpid()
+        return self._sharings.get(pid) or self._sharings.setdefault(pid, Sharing(self._app))
+
     def close(self) -> None:
         self._app.close()
 
@@ -210,23 +239,9 @@ class _NoConfigModule(AppLoader):
         return None
 
 
-def _outputs(meta: Meta) -> Any:
-    if meta["status"] != states.SUCCESS:
-        raise meta["result"]
-    return meta["result"]
-
-
 @contextmanager
-def _discarding(job: Job, is_stream: bool = False) -> Iterator[Job]:
+def _discarding(job: Job) -> Iterator[Job]:
     try:
         yield job
     finally:
-        _discard(job, is_stream)
-
-
-def _discard(job: Job, is_stream: bool = False) -> None:
-    # What is left expires, and the caller has a result or a better error.
-    with suppress(RedisUnavailableError), job._app.link.reaching():
-        job.forget()
-        if is_stream:
-            job._app.link.streams.delete(job.id)
+        job._app.backend.discard(job.id)

@@ -37,3 +37,17 @@ def known_answers(rows: Any) -> Any:
 class Cheap(Predictor):
     def predict(self, batch: Any, **params: Any) -> Any:
         return cheap_vectors(batch)
+
+
+class Vectors(Predictor):
+    """Text in and 384 floats out. The first is the text's length, by which a caller checks."""
+
+    def __init__(self, row_s: float = 0.0) -> None:
+        self._row_s = row_s
+
+    def predict(self, batch: Any, **params: Any) -> Any:
+        vectors = np.zeros((len(batch), 384), np.float32)
+        vectors[:, 0] = list(map(len, batch))
+        if self._row_s:
+            time.sleep(self._row_s * len(batch))
+        return vectors

@@ -82,6 +82,9 @@ class Gate:
     def open(self):
         self._path.touch()
 
+    def close(self):
+        self._path.unlink()
+
 
 class Log:
     """The micro-batches that Probes have been given, on any worker."""

@@ -222,3 +222,11 @@ class Weighted(Predictor):
     def predict(self, batch, row_s=0.0, slow_while=None):
         time.sleep(0.5 if slow_while and Path(slow_while).exists() else row_s * len(batch))
         return [self._weight] * len(batch)
+
+
+class Ragged(Predictor):
+    """Each row goes alone, and its output is as wide as it says."""
+
+    def predict(self, batch):
+        time.sleep(0.003)
+        return np.ones((1, batch[0]))

@@ -18,7 +18,13 @@ from batchwell import wire
 from batchwell.broker.canvas import CanvasBackend
 from batchwell.broker.waiting import Meta, Wait
 from batchwell.broker.watch import Watch
-from batchwell.errors import BatchwellError, CancelledError, DeadlineError, WireError
+from batchwell.errors import (
+    BatchwellError,
+    CancelledError,
+    DeadlineError,
+    RedisUnavailableError,
+    WireError,
+)
 from batchwell.store.payloads import names_in
 from batchwell.store.records import Disowned, Order
 
@@ -111,14 +117,21 @@ class ResultBackend(CanvasBackend):
         """Delete the result and all that it refers to. Work that has not run yet is dropped."""
         link = self.app.link
         with link.reaching():
-            meta = self.decode(self.client.getdel(self.get_key_for_task(task_id)))
-            record = None if meta else link.records.get(task_id)
-            link.payloads.free(names_in(meta["result"]) if meta else [])
+            key = self.get_key_for_task(task_id)
+            stored = self.client.getdel(key) if link.separate_results else None
             # Before the inputs go, so that no worker can store anything under the id.
-            receipts = link.records.delete(task_id)
-            link.payloads.free(receipt.outputs.name for receipt in receipts if not meta)
-            if record:
-                self.free(task_id, record.order)
+            found = link.records.delete(task_id, b"" if link.separate_results else key)
+            if meta := self.decode(stored or found.result):
+                link.payloads.free(names_in(meta["result"]))
+                return
+            link.payloads.free(receipt.outputs.name for receipt in found.receipts)
+            if found.order:
+                self.free(task_id, found.order)
+
+    def discard(self, id: str) -> None:
+        """Forget it if Redis answers. What is left expires, and the caller has its own outcome."""
+        with suppress(RedisUnavailableError):
+            self.forget(id)
 
     def cancel(self, id: str) -> bool:
         """False if there is nothing to cancel: the id is unknown, or its work has ended."""

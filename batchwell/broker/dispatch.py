@@ -9,7 +9,7 @@ from uuid import uuid4
 from msgspec.structs import replace
 
 from batchwell import batches, wire
-from batchwell.broker import admission, names
+from batchwell.broker import admission, chunking, names
 from batchwell.broker.app import App
 from batchwell.broker.routing import Cluster
 from batchwell.broker.sending import Sending
@@ -38,7 +38,7 @@ def send(
     """Send a batch and return its id. `options` are Celery's, such as a chain to go on with."""
     if not isinstance(model, str | None):
         raise InputError(f"model must be the name of a model, not {type(model).__name__}.")
-    params = _checked(params)
+    params = checked(params)
     id, link = task_id or str(uuid4()), app.link
     with link.reaching():
         batch = batches.as_batch(link.payloads.unwrap(batch))
@@ -61,7 +61,8 @@ def send(
             return id
         _require_same_backend(cluster, link.separate_results)
         model = cluster.resolve(model, order.queue)
-        if order.rows > (chunk_rows := cluster.chunk_rows[model]) and not is_stream:
+        if order.rows > cluster.chunk_rows[model] and not is_stream:
+            chunk_rows = chunking.for_batch(cluster, model, batch)
             chunks = map(wire.dumps_from_caller, batches.split(batch, chunk_rows))
             sending.job(chunks, replace(order, model=model), chunk_rows)
         else:
@@ -88,10 +89,10 @@ def send_section(
         order = Order(
             label=uuid4().hex, rows=rows, model=model, partial=True, is_section=True, owner=owner
         )
-        Sending(app, cluster, id, _checked(params), 0, {}).job(chunks, order, chunk_rows)
+        Sending(app, cluster, id, checked(params), 0, {}).job(chunks, order, chunk_rows)
 
 
-def _checked(params: Mapping[str, Any] | None) -> dict[str, Any]:
+def checked(params: Mapping[str, Any] | None) -> dict[str, Any]:
     if params is None:
         return {}
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):

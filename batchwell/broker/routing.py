@@ -9,7 +9,7 @@ from functools import cached_property
 from batchwell.broker import names
 from batchwell.errors import InputError, UnknownModelError, suggest
 from batchwell.settings import Terms
-from batchwell.store.presence import Presence, WorkerReport
+from batchwell.store.presence import Presence, ServedModel, WorkerReport
 from batchwell.store.queues import Queues
 
 UNMEASURED_S_PER_ROW = 0.01
@@ -81,6 +81,23 @@ class Cluster:
         self._sent_s[best] = self._sent_s.get(best, 0.0) + cost_s[best]
         return best
 
+    def serving(self, model: str, queue: str | None = None) -> list[ServedModel]:
+        there = (worker for worker in self.workers if queue in (None, worker.queue))
+        return [worker.models[model] for worker in there if worker.serves(model)]
+
+    def replicas(self, model: str, queue: str | None = None) -> int:
+        """At least 1. A pipeline has one on each worker."""
+        return sum(served.replicas or 1 for served in self.serving(model, queue)) or 1
+
+    def capacity(self, model: str | None, queue: str | None) -> tuple[int, int]:
+        """The replicas of a model or of the default one, and the most rows of a request."""
+        model = model or next(filter(None, (w.default_model for w in self.workers)), "")
+        return self.replicas(model, queue), self.chunk_rows.get(model, 0)
+
+    def sets_chunk_rows(self, model: str) -> bool:
+        """Whether the config does."""
+        return any(w.models[model].sets_chunk_rows for w in self.workers if model in w.models)
+
     def steps(self, model: str) -> list[str]:
         """The models that it calls, if it is a pipeline."""
         return next((w.models[model].steps for w in self.workers if model in w.models), [])
@@ -105,7 +122,7 @@ class Router:
         self._presence = presence
         self._queues = queues
         self._lock = threading.Lock()
-        self._cluster = Cluster([])
+        self.last_seen = Cluster([])
         self._looked = float("-inf")
         self._clock_offset: float | None = None
 
@@ -119,7 +136,7 @@ class Router:
                 self._lock.release()
         elif time.monotonic() - self._looked > 1:
             self._look()
-        return self._cluster
+        return self.last_seen
 
     def now(self) -> float:
         """Redis's time. Deadlines are set by it, as hosts' own clocks may differ."""
@@ -133,4 +150,4 @@ class Router:
         cluster = Cluster(workers)
         if len(cluster.queues) > 1:
             cluster.depths = self._queues.lengths(cluster.queues)
-        self._cluster, self._looked = cluster, time.monotonic()
+        self.last_seen, self._looked = cluster, time.monotonic()

@@ -7,6 +7,7 @@ from celery import states
 
 from batchwell.broker import names
 from batchwell.broker.app import App
+from batchwell.broker.harvest import Harvest
 from batchwell.errors import (
     BatchwellError,
     CancelledError,
@@ -28,6 +29,18 @@ class Watch:
         self._app, self.id, self.is_known = app, id, is_known
         self._searched = time.monotonic()
         self._missed: Order | None = None
+        self._harvests: list[Harvest] = []
+
+    def take_harvest(self) -> Harvest:
+        """Several threads may wait at once, and each needs its own."""
+        try:
+            return self._harvests.pop()
+        except IndexError:
+            return Harvest(self.id)
+
+    def keep_harvest(self, harvest: Harvest) -> None:
+        """From a wait that has timed out, for the next."""
+        self._harvests.append(harvest)
 
     def failure(self) -> dict[str, Any] | None:
         """An outcome that no worker has stored. Ask after finding no result under the id."""

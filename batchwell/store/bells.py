@@ -1,9 +1,10 @@
 """Wakes the callers that wait for a result, as soon as it is stored.
 
 batchwell:waiters:<result key>    set        the channels to ring; expires within a minute
-batchwell:bell:<random>           channel    one per waiting process; carries result keys
+batchwell:bell:<random>+          channel    one per waiting process; carries "<key>\\0<result>", or
+                                             the key alone if the result is large or there is no +
 
-A ring carries no data and may be missed: whoever waits also looks again at intervals.
+A ring may be missed: whoever waits also looks again at intervals.
 """
 
 import threading
@@ -17,6 +18,9 @@ from redis import RedisError
 
 from batchwell.store.server import Server
 
+Bell = Future[bytes]
+"""Its result is what has been stored, or empty."""
+
 _WAITERS_TTL_S = 60
 _IDLE_S = 30.0
 
@@ -26,7 +30,10 @@ local waiters = key('batchwell:waiters:' .. result)
 even_if_full()
 redis.call('SET', result, value, 'EX', ttl)
 redis.call('PUBLISH', result, value)  -- where a stock Celery backend listens
-for _, bell in ipairs(redis.call('SMEMBERS', waiters)) do redis.call('PUBLISH', bell, result) end
+for _, bell in ipairs(redis.call('SMEMBERS', waiters)) do
+    local carries = #value <= 65536 and string.sub(bell, -1) == '+'
+    redis.call('PUBLISH', bell, carries and result .. '\\0' .. value or result)
+end
 redis.call('DEL', waiters)
 """
 
@@ -49,16 +56,16 @@ class Bells:
         self._server = server
         self._set_and_ring = server.script(_SET_AND_RING)
         self._get_or_wait = server.script(_GET_OR_WAIT)
-        self._channel = server.key(f"batchwell:bell:{uuid4().hex}")
+        self._channel = server.key(f"batchwell:bell:{uuid4().hex}+")
         self._lock = threading.Lock()
-        self._bells: dict[bytes, set[Future[None]]] = {}
+        self._bells: dict[bytes, set[Bell]] = {}
         self._listener: threading.Thread | None = None
         self._listen_until = 0.0
 
     def store(self, key: bytes, value: bytes, ttl: int) -> None:
         self._set_and_ring(key, value, ttl)
 
-    def watch(self, key: bytes, bell: Future[None], again: bool) -> Any:
+    def watch(self, key: bytes, bell: Bell, again: bool) -> Any:
         """The value of `key`. If it has none, or with `again`, `bell` rings at the next `store`."""
         with self._lock:
             self._bells.setdefault(key, set()).add(bell)
@@ -68,7 +75,7 @@ class Bells:
                 self._listener.start()
         return self._get_or_wait(key, self._channel, _WAITERS_TTL_S, "again" if again else "")
 
-    def unwatch(self, key: bytes, bell: Future[None]) -> None:
+    def unwatch(self, key: bytes, bell: Bell) -> None:
         with self._lock:
             bells = self._bells.get(key, set())
             bells.discard(bell)
@@ -96,9 +103,11 @@ class Bells:
             return self._listener is not None
 
     def _ring(self, message: dict[str, Any]) -> None:
+        is_ring = message["type"] == "message"
+        key, _, value = message["data"].partition(b"\0") if is_ring else (b"", b"", b"")
         with self._lock:
             # Anything may have been stored before a new subscription began.
-            keys = [message["data"]] if message["type"] == "message" else list(self._bells)
+            keys = [key] if is_ring else list(self._bells)
             bells = [bell for key in keys for bell in self._bells.pop(key, ())]
         for bell in bells:
-            bell.set_result(None)
+            bell.set_result(value)

@@ -64,15 +64,17 @@ class Payloads:
     def unwrap(self, value: Any) -> Any:
         """`value` with its parcels opened. A chord hands them over in a list."""
         if isinstance(value, Parcel):
-            parts = [wire.loads(bytearray().join(self.read(part))) for part in value.parts]
-            # A chunk whose rows all failed is an empty list, whatever form the others have.
-            outputs = batches.join(list(filter(batches.count, parts)) or parts[:1])
-            if value.errors is None:
-                return outputs
-            return PartialResult.of(outputs, value)
+            return self.open(value)
         if isinstance(value, list) and Parcel in set(map(type, value)):
             return [self.unwrap(item) for item in value]
         return value
+
+    def open(self, parcel: Parcel, begun: "Opened | None" = None) -> Any:
+        opened = begun or Opened(parcel.rows)
+        for part in parcel.parts[len(opened.parts) :]:
+            opened.add(part, self)
+        outputs = opened.rows.result()
+        return outputs if parcel.errors is None else PartialResult.of(outputs, parcel)
 
     def keep(self, names: Iterable[str], ttl: int) -> None:
         self._server.in_one_trip(*(("EXPIRE", self._key(name), ttl) for name in names))
@@ -83,6 +85,19 @@ class Payloads:
 
     def _key(self, name: str) -> str:
         return self._server.key(f"batchwell:payload:{name}")
+
+
+class Opened:
+    """The first parts of a parcel, and their rows."""
+
+    def __init__(self, most_rows: int) -> None:
+        self.parts: list[bytes | Reference] = []
+        # A chunk whose rows all failed is an empty list, whatever form the others have.
+        self.rows = batches.Joiner(most_rows)
+
+    def add(self, part: bytes | Reference, payloads: Payloads) -> None:
+        self.rows.add(wire.loads(bytearray().join(payloads.read(part))))
+        self.parts.append(part)
 
 
 def names_in(value: Any) -> list[str]:

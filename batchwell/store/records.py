@@ -129,8 +129,11 @@ return get('gatherer') == ARGV[3]
 """
 
 _DELETE = """
+local result = ARGV[2] ~= '' and redis.call('GETDEL', ARGV[2])
+redis.call('UNLINK', key('batchwell:stream:' .. ARGV[1]))
 redis.call('SREM', jobs, ARGV[1])
-if not get('label') then return {} end
+if not get('label') then return {result, false, {}} end
+local order = get('order')
 release(spare())
 -- What follows the work in a user's chain has yet to hear that it will not come.
 if get('sent') and not get('end') then
@@ -142,7 +145,7 @@ for _, field in ipairs(redis.call('HKEYS', record)) do
     if string.sub(field, 1, 6) == 'chunk:' then table.insert(receipts, get(field)) end
 end
 redis.call('UNLINK', key(BACKLOG .. get('label')), record)
-return receipts
+return {result, order, receipts}
 """
 
 
@@ -197,6 +200,13 @@ class Record(NamedTuple):
     done: int
     has_ended: bool
     error: BatchwellError | None
+
+
+class Deleted(NamedTuple):
+    result: bytes | None
+    order: Order | None
+    """If there was no result."""
+    receipts: list[Receipt]
 
 
 class Posting(NamedTuple):
@@ -257,10 +267,7 @@ class Records:
         order, sent, done, end = found
         if order is None:
             return None
-        fields = msgspec.json.decode(order)
-        wire.require_version(fields["version"], VERSION, "job record")
-        order = msgspec.convert(fields, Order)
-        return Record(order, bool(sent), int(done or 0), bool(end), _error(end))
+        return Record(_order(order), bool(sent), int(done or 0), bool(end), _error(end))
 
     def unfinished_jobs(self) -> dict[str, Record]:
         index = self._server.key("batchwell:jobs")
@@ -299,9 +306,11 @@ class Records:
     def queue_spare(self, id: str, label: str) -> None:
         self._queue_spare(id, label)
 
-    def delete(self, id: str) -> list[Receipt]:
-        """Returns the receipts that it held at that moment."""
-        return [msgspec.json.decode(raw, type=Receipt) for raw in self._delete(id)]
+    def delete(self, id: str, result_key: bytes = b"") -> Deleted:
+        """With any stream's pieces, and the result if its key is on this server."""
+        result, order, receipts = self._delete(id, result_key)
+        receipts = [msgspec.json.decode(raw, type=Receipt) for raw in receipts]
+        return Deleted(result, None if result or not order else _order(order), receipts)
 
     def _key(self, id: str) -> str:
         return self._server.key(f"batchwell:record:{id}")
@@ -310,6 +319,12 @@ class Records:
 def spare_lease(order: Order) -> str:
     """A job's sender renews it, to show that it lives."""
     return f"{order.label}:spare"
+
+
+def _order(stored: bytes) -> Order:
+    fields = msgspec.json.decode(stored)
+    wire.require_version(fields["version"], VERSION, "job record")
+    return msgspec.convert(fields, Order)
 
 
 def _error(end: bytes | None) -> BatchwellError | None:

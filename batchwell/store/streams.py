@@ -1,6 +1,6 @@
 """The pieces of a streamed request that its caller has not read yet.
 
-batchwell:stream:<id>    stream    expires after the retention time; the caller deletes it
+batchwell:stream:<id>    stream    expires after the retention time, and is deleted with its record
     An entry's id is the weight of all the pieces up to it. The last is empty, and marks the end.
 
 The request's record holds that weight as `streamed`, and a digest of those pieces as `digest`.
@@ -55,9 +55,6 @@ class Streams:
         found: Any = self._server.xread({key: after}, block=int(seconds * 1000))
         entries = found[0][1] if found else []
         return [(int(id.partition(b"-")[0]), fields[b"piece"]) for id, fields in entries]
-
-    def delete(self, id: str) -> None:
-        self._server.unlink(self._key(id))
 
     def _key(self, id: str) -> str:
         return self._server.key(f"batchwell:stream:{id}")

@@ -1,0 +1,36 @@
+"""How many rows make a chunk, unless the config says: from the rate that workers have measured."""
+
+from batchwell import batches, wire
+from batchwell.batches import Batch
+from batchwell.broker.routing import Cluster
+from batchwell.settings import DEFAULT_CHUNK_ROWS
+
+MOST_ROWS = 2**15
+
+_LEAST_ROWS = 16
+
+# Long enough that a chunk's message costs little, and short enough to share out and to run again.
+_CHUNK_S, _LONGEST_CHUNK_S = 0.25, 3.0
+_CHUNK_BYTES = 2**22
+_CHUNKS_PER_REPLICA = 4
+_SAMPLED_ROWS = 16
+
+
+def by_pace(cluster: Cluster, model: str) -> int:
+    pace, usual = cluster.pace(model), cluster.chunk_rows.get(model, DEFAULT_CHUNK_ROWS)
+    if usual != DEFAULT_CHUNK_ROWS or cluster.sets_chunk_rows(model):
+        return usual
+    least = min(DEFAULT_CHUNK_ROWS, max(_LEAST_ROWS, _LONGEST_CHUNK_S / pace))
+    return int(min(max(least, _CHUNK_S / pace), MOST_ROWS))
+
+
+def for_batch(cluster: Cluster, model: str, batch: Batch) -> int:
+    """These rows may be slower than the last, so every replica still gets several chunks."""
+    paced, rows = by_pace(cluster, model), batches.count(batch)
+    if paced <= cluster.chunk_rows[model]:
+        return paced
+    sample = batches.take(batch, slice(None, None, rows // _SAMPLED_ROWS or 1))
+    row_bytes = len(wire.dumps_from_caller(sample)) / batches.count(sample)
+    row_bytes += max((served.output_bytes for served in cluster.serving(model)), default=0)
+    shared_out = rows // (_CHUNKS_PER_REPLICA * cluster.replicas(model))
+    return max(DEFAULT_CHUNK_ROWS, min(paced, shared_out, int(_CHUNK_BYTES / row_bytes)))
