@@ -1,18 +1,47 @@
-"""python -m benchmarks TEXTS.jsonl [MEASURE ...]"""
+"""python -m benchmarks [TEXTS.jsonl [MEASURE ...]] [--peers PYTHON] [--infinity PYTHON]"""
 
 import os
+import tempfile
+from pathlib import Path
 
-from benchmarks import bench, measures
+import torch
+
+from batchwell.processor import processor_name
+from benchmarks import bench, checks, inputs, models, rivals, service
 from worker_config.host import versions
+
+_MEASURES = {
+    measure.__name__: measure
+    for measure in (
+        *(checks.checks, models.accuracy, rivals.peers, models.images, models.latency),
+        *(service.free, service.calls, service.scaling, service.array, service.chunks),
+    )
+}
 
 
 def main() -> None:
-    arguments = bench.parser("benchmarks", measures.ALL).parse_args()
-    with bench.running(bench.read_texts(arguments.texts), arguments.rounds) as running:
-        device = running.app.link.router.cluster().workers[0].device_name
-        print(f"\n{device}, {os.cpu_count()} cores, {versions()}, {arguments.rounds} rounds\n")
-        names = arguments.measures or measures.ALL
-        bench.print_table(line for name in names for line in measures.ALL[name](running))
+    has_gpu = torch.cuda.is_available()
+    parser = bench.parser("benchmarks", _MEASURES)
+    parser.add_argument("--peers", type=Path, help="the interpreter of the peers' environment")
+    parser.add_argument("--infinity", type=Path, help="the interpreter of Infinity's")
+    parser.add_argument("--rows", type=int, default=32768 if has_gpu else 1024, help="of a job")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write")
+    given = parser.parse_args()
+    device = torch.cuda.get_device_name() if has_gpu else processor_name()
+    print(f"{device}, {os.cpu_count()} cores, {versions()}, {given.rounds} rounds\n")
+    with tempfile.TemporaryDirectory(prefix="batchwell-") as name:
+        texts, folder = inputs.texts(given.texts), Path(name)
+        texts *= -(-given.rows // len(texts))
+        options = {
+            name: getattr(given, name) for name in ("rounds", "rows", "peers", "infinity", "chart")
+        }
+        run = bench.Bench(texts, inputs.encoder(folder), folder, **options)
+        bench.print_table(
+            line for name in given.measures or _MEASURES for line in _MEASURES[name](run)
+        )
+    for head, *lines in run.appendix:
+        print()
+        bench.print_table(lines, head)
 
 
 main()

@@ -1,39 +1,68 @@
-"""The running systems that the measures compare, and the way in which they are timed."""
+"""What the measures share: a running service, the way in which they time, and their tables."""
 
 import argparse
-import gc
-import json
 import os
 import statistics
-import sys
+import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from celery import Celery
+import numpy as np
 
 from batchwell import Client
 from batchwell.broker.app import App
-from benchmarks import plain_celery
-from client import children
-from client.local import LocalCluster, private_redis
+from batchwell.store.presence import ServedModel
+from client.local import LocalCluster
 
-FOLDER = Path(__file__).parent
-
-# Celery's default is a process for each core. One process is what its users tune to for a model.
-PEERS = {"defaults": [], "-P solo": ["-P", "solo"]}
+Lines = Iterator[tuple[str, str, str, str]]
+"""What a measure yields, once it has checked its answers: (what, figure, target, detail)."""
 
 
 @dataclass
 class Bench:
     texts: list[str]
+    source: str
+    """The embedding model's."""
+    folder: Path
     rounds: int
-    client: Client
-    app: App
-    peers: dict[str, Celery]
+    rows: int
+    peers: Path | None
+    infinity: Path | None
+    chart: Path | None
+    appendix: list[list[tuple[str, ...]]] = field(default_factory=list)
+    """Tables to print at the end."""
+
+    def embedding(self, settings: str = "") -> str:
+        return f'kind = "embed"\nsource = "{self.source}"\n{settings}'
+
+
+class Service:
+    def __init__(self, client: Client, app: App) -> None:
+        self.client, self.redis, self._router = client, app.link.redis, app.link.router
+        self.device = self._router.cluster().workers[0].device
+
+    def served(self) -> ServedModel:
+        time.sleep(0.2)  # For the worker's next report.
+        return self._router.cluster().workers[0].models["it"]
+
+
+@contextmanager
+def serving(model: str, workers: int = 1) -> Iterator[Service]:
+    """A private cluster with one model, given as its config. Several workers use no GPU."""
+    queues = [f"gpu{number}" for number in range(workers)]
+    with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
+        (config := Path(folder, "batchwell.toml")).write_text(f"[models.it]\n{model}")
+        os.environ.update(BATCHWELL_CONFIG=str(config), BATCHWELL_DEVICE="cpu" * (workers > 1))
+        with (
+            LocalCluster(queues=queues, model="it") as cluster,
+            Client(cluster.url) as client,
+            App("bench", cluster.url) as app,
+        ):
+            yield Service(client, app)
 
 
 def parser(module: str, measures: Collection[str]) -> argparse.ArgumentParser:
@@ -43,18 +72,16 @@ def parser(module: str, measures: Collection[str]) -> argparse.ArgumentParser:
         return name
 
     found = argparse.ArgumentParser(prog=f"python -m {module}")
-    found.add_argument("texts", type=Path, help='JSON Lines, with a "text" in each')
+    found.add_argument("texts", type=Path, nargs="?", help='JSON Lines, with a "text" in each')
     found.add_argument("measures", nargs="*", type=known, help=f"default: {' '.join(measures)}")
     found.add_argument("--rounds", type=int, default=3)
     return found
 
 
-def read_texts(path: Path) -> list[str]:
-    return [json.loads(line)["text"] for line in path.read_bytes().splitlines() if line.strip()]
-
-
-def print_table(lines: Iterable[tuple[str, ...]]) -> None:
-    print("| Measure | Figure | Target | Detail |\n|---|---|---|---|")
+def print_table(
+    lines: Iterable[Sequence[str]], head: Sequence[str] = ("Measure", "Figure", "Target", "Detail")
+) -> None:
+    print(f"| {' | '.join(head)} |\n{'|---' * len(head)}|")
     for line in lines:
         print(f"| {' | '.join(line)} |", flush=True)
 
@@ -81,37 +108,11 @@ def rates(amount: float, seconds: dict[str, list[float]], unit: str) -> str:
     return f"{unit}: {', '.join(medians)}"
 
 
-@contextmanager
-def running(texts: list[str], rounds: int) -> Iterator[Bench]:
-    os.environ["BATCHWELL_CONFIG"] = str(FOLDER / "batchwell.toml")
-    with ExitStack() as stack:
-        cluster = stack.enter_context(LocalCluster(queues=["gpu0"]))
-        peers = {name: stack.enter_context(_peer(flags)) for name, flags in PEERS.items()}
-        client = stack.enter_context(Client(cluster.url))
-        yield Bench(texts, rounds, client, stack.enter_context(App("bench", cluster.url)), peers)
+def spread(values: Sequence[float]) -> str:
+    """The median, and the range."""
+    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
 
 
-@contextmanager
-def _peer(flags: list[str]) -> Iterator[Celery]:
-    port = children.free_port()
-    url = f"redis://{children.LOOPBACK}:{port}/0"
-    command = [sys.executable, "-m", plain_celery.__name__, "--quiet", "worker", *flags]
-    # Celery refuses to accept pickle as root without the second.
-    variables = os.environ | {"PLAIN_CELERY_URL": url, "C_FORCE_ROOT": "1", "TQDM_DISABLE": "1"}
-    with private_redis(port):
-        worker = children.Child("Plain Celery", command, env=variables, cwd=FOLDER.parent)
-        try:
-            app = plain_celery.make_app(url)
-            children.wait_until(app.control.ping, [worker])
-            _warm(app)
-            yield app
-        finally:
-            gc.collect()  # A stock result that outlives its Redis prints a traceback.
-            children.stop([worker])
-
-
-def _warm(app: Celery) -> None:
-    """Enough at once for every process of the pool to load its model before the timing."""
-    for _ in range(3):
-        for result in [app.send_task("embed", [["warm up"] * 32]) for _ in range(32)]:
-            result.get(timeout=120)
+def lowest_cosine(first: Any, second: Any) -> float:
+    a, b = np.asarray(first, np.float64), np.asarray(second, np.float64)
+    return float(np.min((a * b).sum(1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)))

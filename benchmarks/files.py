@@ -24,8 +24,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from batchwell import Client
-from benchmarks import rig
-from benchmarks.bench import parser, print_table, race, rates, ratio, read_texts
+from benchmarks import inputs, rig
+from benchmarks.bench import parser, print_table, race, rates, ratio
 from benchmarks.cheap import BATCH_ROWS, cheap_vectors
 from client.children import Child
 from client.local import LocalCluster
@@ -233,7 +233,7 @@ def main() -> None:
     flags.add_argument("--ray", help="the Python of an environment that has ray[data]")
     arguments = flags.parse_args()
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
-        trial = Trial(read_texts(arguments.texts), arguments.rounds, Path(folder), arguments.ray)
+        trial = Trial(inputs.texts(arguments.texts), arguments.rounds, Path(folder), arguments.ray)
         print_table(
             line for name in arguments.measures or measures for line in measures[name](trial)
         )

@@ -1,8 +1,6 @@
 """python -m benchmarks.kinds TEXTS.jsonl [KIND ...]: each kind against its library, in process."""
 
 import io
-import os
-import random
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,11 +13,8 @@ import torch
 import transformers
 from PIL import Image
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from sklearn.datasets import load_sample_images
 
-from batchwell import Client
-from benchmarks import bench
-from client.local import LocalCluster
+from benchmarks import bench, inputs
 
 _BATCH = 32
 
@@ -69,14 +64,8 @@ def generate(texts: list[str], folder: Path) -> Match:
 
 
 def classify_image(texts: list[str], folder: Path) -> Match:
-    source, chance, rows = "microsoft/resnet-50", random.Random(0), []
+    source, rows = inputs.RESNET, inputs.jpegs(64)
     run = transformers.pipeline("image-classification", source, batch_size=_BATCH, top_k=1)
-    for photo in load_sample_images().images * 32:
-        top, left = chance.randrange(150), chance.randrange(250)
-        Image.fromarray(photo[top : top + 270, left : left + 380]).save(
-            file := io.BytesIO(), "JPEG"
-        )
-        rows.append(file.getvalue())
     return Match(
         source,
         rows,
@@ -118,8 +107,7 @@ def _in_batches(run: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _cosine(ours: Any, theirs: Any) -> tuple[str, str]:
-    lowest = torch.cosine_similarity(torch.tensor(ours), torch.tensor(theirs)).min()
-    return f"lowest cosine {lowest:.6f}", ">= 0.999"
+    return f"lowest cosine {bench.lowest_cosine(ours, theirs):.6f}", ">= 0.999"
 
 
 def _difference(ours: Any, theirs: Any) -> tuple[str, str]:
@@ -141,13 +129,11 @@ KINDS |= {"classify-image": classify_image, "torch": torch_export, "onnx": onnx}
 def measure(kind: str, texts: list[str], rounds: int) -> Iterator[tuple[str, str, str, str]]:
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
         match, found = KINDS[kind](texts, Path(folder)), {}
-        os.environ["BATCHWELL_CONFIG"] = config = f"{folder}/batchwell.toml"
-        Path(config).write_text(
-            f'[models.it]\nkind = "{kind}"\nsource = "{match.source}"\n{match.settings}'
-        )
-        with LocalCluster(queues=["gpu0"], model="it") as cluster, Client(cluster.url) as client:
+        with bench.serving(
+            f'kind = "{kind}"\nsource = "{match.source}"\n{match.settings}'
+        ) as service:
             ways: dict[str, Callable[[Any], Any]] = {
-                "Batchwell": client.infer,
+                "Batchwell": service.client.infer,
                 "library": match.theirs,
             }
             for way in ways.values():
@@ -164,7 +150,7 @@ def measure(kind: str, texts: list[str], rounds: int) -> Iterator[tuple[str, str
 
 def main() -> None:
     arguments = bench.parser("benchmarks.kinds", KINDS).parse_args()
-    texts = bench.read_texts(arguments.texts)
+    texts = inputs.texts(arguments.texts)
     bench.print_table(
         line
         for kind in arguments.measures or KINDS

@@ -121,10 +121,10 @@ def test_busy_cores_are_shared_out_and_a_lone_request_gets_them_all(threads, sha
     cores = Cores(overlaps=True, is_cpu=True)
     cores.threads = threads
     lone = cores.take(is_lone=True)
-    assert (lone.threads, cores.has_room) == (threads, False)
+    assert (lone.threads, cores.has_room(0)) == (threads, False)
     cores.give_back(lone)
     taken = [cores.take(is_lone=False)]
-    while cores.has_room:
+    while cores.has_room(0):
         taken.append(cores.take(is_lone=True))
     assert [share.threads for share in taken] == shares
 

@@ -29,7 +29,7 @@ from batchwell.store.payloads import INLINE_BYTES
 _MOST_ROWS = 16
 _ROUTES = 256
 # A message waits this part of a round trip for more calls, and only while others are under way.
-_LINGER, _LONGEST_LINGER_S = 0.03, 0.005
+_LINGER, _LONGEST_LINGER_S = 0.15, 0.01
 # So that every replica has its next message while the answer to the last is on its way.
 _MESSAGES_PER_REPLICA = 3
 

@@ -37,7 +37,7 @@ class _SequenceModel(Encoder[P]):
         self._padding = self._config.pad_token_id or 0
         self._forward = self._choose_forward(model, probes, precision.LOGITS)
 
-    def _outputs(self, forward: Forward, batch: list[Tokens]) -> Tensor:
+    def outputs(self, forward: Forward, batch: list[Tokens]) -> Tensor:
         if not batch:
             return torch.empty(0, self._config.num_labels)
         with transfers.running(self._device):
@@ -52,7 +52,7 @@ class Classifier(_SequenceModel[LabelParams]):
         return self._tokenizer.encode(list(map(_text_or_pair, batches.rows(batch))))
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
-        scores = labels.scores(self._outputs(self._forward, batch), self._config)
+        scores = labels.scores(self.outputs(self._forward, batch), self._config)
         return labels.best(scores, self._config, self.params(params).top_k)
 
 
@@ -88,7 +88,7 @@ class Reranker(_SequenceModel[RerankParams]):
         )
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
-        return self._activation(self._outputs(self._forward, batch))[:, 0]
+        return self._activation(self.outputs(self._forward, batch))[:, 0]
 
 
 def _text_or_pair(row: Any) -> str | tuple[str, str]:

@@ -66,7 +66,7 @@ class Embedder(Encoder[EmbedParams]):
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
         asked = self.params(params)
-        vectors: Any = self._outputs(self._forward, batch or self.prepare([self.example]), asked)
+        vectors: Any = self.outputs(self._forward, batch or self.prepare([self.example]), asked)
         if asked.pooling == "none":
             vectors = np.split(vectors.numpy(), np.cumsum(list(map(len, batch)), dtype=int))[:-1]
         else:
@@ -111,9 +111,7 @@ class Embedder(Encoder[EmbedParams]):
         loader = "AutoModelForTextEncoding" if is_t5 else "AutoModel"
         return pretrained.model(loader, folder, self.settings, unused="pooler")
 
-    def _outputs(
-        self, forward: Forward, batch: list[Tokens], asked: EmbedParams = _PLAIN
-    ) -> Tensor:
+    def outputs(self, forward: Forward, batch: list[Tokens], asked: EmbedParams = _PLAIN) -> Tensor:
         with transfers.running(self._device):
             packed, layers = Packed(batch, self._device), asked.layer % (self._layers + 1)
             vectors = forward(packed, None if layers == self._layers else layers).float()

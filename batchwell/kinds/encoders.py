@@ -34,21 +34,21 @@ class Encoder(Tuned[P]):
     def cost(self, row: Tokens) -> int:
         return len(row)
 
-    def _outputs(self, forward: Forward, batch: list[Tokens]) -> Tensor:
+    def outputs(self, forward: Forward, batch: list[Tokens]) -> Tensor:
         """With the default parameters."""
         raise NotImplementedError
 
     def _choose_forward(self, model: Any, probes: list[Tokens], gate: Gate) -> Forward:
         def work(forward: Forward, tokens: int) -> None:
-            self._outputs(forward, _rows_like(max(probes, key=len), tokens))
+            self.outputs(forward, _rows_like(max(probes, key=len), tokens))
 
-        probe = partial(self._outputs, batch=probes)
-        forward = self._tune(model, Trial(partial(self._runtimes, model), probe, gate, work))
+        probe = partial(self.outputs, batch=probes)
+        forward = self._tune(model, Trial(partial(self.runtimes, model), probe, gate, work))
         # Some of transformers' own models change themselves as they run, so threads would clash.
         self.overlaps = self.is_unpadded = self.choice.runtime != STOCK
         return forward
 
-    def _runtimes(self, model: Any, precision: str) -> dict[str, Callable[[], Forward]]:
+    def runtimes(self, model: Any, precision: str) -> dict[str, Callable[[], Forward]]:
         copy, config = partial(copy_at, model, precision, self._device), model.config
         stock: dict[str, Callable[[], Forward]] = {STOCK: lambda: partial(self._stock, copy())}
 

@@ -1,5 +1,6 @@
 """A predictor process: `python -m batchwell.runtime <socket's file descriptor>`."""
 
+import gc
 import os
 import signal
 import socket
@@ -32,17 +33,19 @@ def main() -> NoReturn:
             traceback.print_exc()
         pipe.send(Failed(None, ModelLoadError.__name__, describe(error)))
         exit_now(1)
+    gc.collect()
+    gc.freeze()  # Walking torch's objects again would stop every call for a tenth of a second.
     engine = Engine(model, pipe)
     pipe.send(Ready(model.precision, model.revision, model.streams, model.signature, model.choice))
     threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()
-    for _ in range(model.cores.most_at_once - 1):
-        threading.Thread(target=_serve, args=(engine,), daemon=True).start()
-    _serve(engine)
+    for number in range(1, model.cores.most_at_once):
+        threading.Thread(target=_serve, args=(engine, number), daemon=True).start()
+    _serve(engine, 0)
 
 
-def _serve(engine: Engine) -> NoReturn:
+def _serve(engine: Engine, number: int) -> NoReturn:
     try:
-        engine.serve()
+        engine.serve(number)
     except BaseException:
         traceback.print_exc()
     exit_now(1)

@@ -34,9 +34,9 @@ class Cores:
         fits = range(self.most_at_once, 0, -1)
         return next(n for n in fits if not self._is_cpu or self.threads % n == 0)
 
-    @property
-    def has_room(self) -> bool:
-        return self._taken < self.at_once
+    def has_room(self, thread: int) -> bool:
+        """A thread is used only if those before it may be busy: their caches are warm."""
+        return thread <= self._taken < self.at_once
 
     def take(self, is_lone: bool) -> Share:
         """A lone request on an idle processor gets every core, as only its latency counts."""

@@ -73,11 +73,11 @@ class Engine:
             for work in [work for work in self._works.values() if not work.has_started]:
                 self._close(work, Returned(work.run.ticket))
 
-    def serve(self) -> None:
+    def serve(self, number: int) -> None:
         """Keep the model busy, for ever. A predictor that does not overlap has one such thread."""
         while True:
             with self._has_rows:
-                micro_batch, share = self._next()
+                micro_batch, share = self._next(number)
             started = time.monotonic()
             while self._ended_streams:
                 with suppress(Exception):  # Its caller has gone.
@@ -95,13 +95,15 @@ class Engine:
                     )
                 self._has_rows.notify_all()
 
-    def _next(self) -> tuple[MicroBatch, Share]:
+    def _next(self, number: int) -> tuple[MicroBatch, Share]:
         cores, scheduler = self._cores, self._scheduler
-        while not (cores.has_room and (self._ended_streams or not scheduler.is_empty)):
+        while not (cores.has_room(number) and (self._ended_streams or not scheduler.is_empty)):
             if self._pipe.has_unsent:
                 self._finisher.submit(self._pipe.flush)
             self._has_rows.wait()
         micro_batch = scheduler.cut()
+        if not scheduler.is_empty:
+            self._has_rows.notify_all()
         runs = [work.run for work, _ in micro_batch]
         for work, _ in micro_batch:
             work.has_started = True

@@ -1,0 +1,157 @@
+"""Batchwell and its peers in turn, on the same rows: a job, 32 callers, and one caller."""
+
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import numpy as np
+from sentence_transformers import SentenceTransformer
+
+from benchmarks import ceiling, chart
+from benchmarks.bench import Bench, Lines, lowest_cosine, ratio, serving, spread
+from benchmarks.peers.lineup import Entry, Peer, lineup
+from benchmarks.peers.recipe import CALLERS
+
+_TUNING_ROWS, _SINGLES = 256, 80
+_LOWEST_COSINE = 0.999
+
+
+class Turn(NamedTuple):
+    job: float
+    """Rows a second."""
+    callers: float
+    """Requests a second. The three figures for requests are NaN for a library."""
+    p95_ms: float
+    alone_ms: float
+    cosine: float
+
+
+class Duel(NamedTuple):
+    """Speeds drift on a shared machine, so each peer is compared with the turn next to its own."""
+
+    ours: Turn
+    theirs: Turn
+
+
+def peers(bench: Bench) -> Lines:
+    texts, encoder = bench.texts[: bench.rows], SentenceTransformer(bench.source)
+    reference, work = encoder.encode(texts), ceiling.operations(bench.source, texts) / len(texts)
+    duels: dict[Entry, list[Duel]] = defaultdict(list)
+    turns, ceilings = [], []
+    with serving(bench.embedding()) as service:
+        infer, choice = service.client.infer, service.served().choice
+        assert choice
+        ours = Peer(infer, lambda text: infer([text])[0])
+        entries = _entries(bench, encoder, service.device, choice.precision)
+        _take_turn(ours, texts[:300], reference[:300])
+        for entry in entries * bench.rounds:
+            if not entry.is_best:  # Its best comes next.
+                ceilings.append(ceiling.operations_per_s(service.device, choice.precision) / work)
+                turns.append(_take_turn(ours, texts, reference))
+            with entry.start() as peer:
+                duels[entry].append(Duel(turns[-1], _take_turn(peer, texts, reference)))
+            print(_name(entry), duels[entry][-1], file=sys.stderr)
+    setup = f"{choice.runtime}, {choice.precision}, {choice.batch_tokens} tokens"
+    everyone = {("Batchwell", setup): turns}
+    everyone |= {(_name(e), e.setup): [duel.theirs for duel in each] for e, each in duels.items()}
+    bench.appendix.append(_table(everyone))
+    if bench.chart:
+        bench.chart.write_text(_chart(everyone, statistics.median(ceilings)))
+
+    yield (
+        "A job, against `encode` with defaults",
+        _lead(duels[entries[0]], "job"),
+        ">= 3.5x with bf16",
+        "",
+    )
+    detail = f"{statistics.median(ceilings):,.0f} rows/s, of {work / 1e9:.2f} GFLOP each"
+    shares = [100 * turn.job / most for turn, most in zip(turns, ceilings, strict=True)]
+    yield "A job, as a share of the ceiling, %", spread(shares), ">= 55", detail
+    yield from _against_the_fastest(duels)
+
+
+def _against_the_fastest(duels: dict[Entry, list[Duel]]) -> Lines:
+    def fastest(figure: str, best: Callable[..., Any] = max) -> Entry | None:
+        medians = {
+            entry: statistics.median(getattr(duel.theirs, figure) for duel in each)
+            for entry, each in duels.items()
+        }
+        return best((e for e in duels if not np.isnan(medians[e])), key=medians.get, default=None)
+
+    if (entry := fastest("job")) and len(duels) > 1:
+        yield "A job, against the fastest peer", _lead(duels[entry], "job"), ">= 1.5x", _name(entry)
+    if entry := fastest("callers"):
+        what = f"{CALLERS} callers, against the fastest peer"
+        yield f"{what}: rate", _lead(duels[entry], "callers"), ">= 2.5x", _name(entry)
+        yield f"{what}: p95", _lead(duels[entry], "p95_ms"), "< 1x", _name(entry)
+    if entry := fastest("alone_ms", min):
+        what = "One caller's median latency, against the fastest peer's"
+        yield what, _lead(duels[entry], "alone_ms"), "<= 1x", _name(entry)
+
+
+def _entries(bench: Bench, encoder: Any, device: str, precision: str) -> list[Entry]:
+    if bench.peers is None:
+        alone = Peer(encoder.encode)
+        return [Entry("sentence-transformers", False, "`encode`", lambda: nullcontext(alone))]
+    sample = bench.texts[-_TUNING_ROWS:]
+    return lineup(bench.peers, bench.source, device, precision, sample, bench.infinity)
+
+
+def _take_turn(peer: Peer, texts: list[str], reference: np.ndarray) -> Turn:
+    seconds, vectors = _timed(peer.job, texts)
+    turn = Turn(len(texts) / seconds, np.nan, np.nan, np.nan, lowest_cosine(vectors, reference))
+    if ask := peer.ask:
+        asked = texts[: len(texts) // 2]
+        with ThreadPoolExecutor(CALLERS) as pool:
+            seconds, crowd = _timed(
+                lambda rows: list(pool.map(lambda t: _timed(ask, t), rows)), asked
+            )
+        alone = [_timed(ask, text) for text in texts[:_SINGLES]]
+        cosines = (
+            lowest_cosine([v for _, v in each], reference[: len(each)]) for each in (crowd, alone)
+        )
+        turn = turn._replace(
+            callers=len(asked) / seconds,
+            p95_ms=1e3 * float(np.percentile([took for took, _ in crowd], 95)),
+            alone_ms=1e3 * statistics.median(took for took, _ in alone),
+            cosine=min(turn.cosine, *cosines),
+        )
+    assert turn.cosine >= _LOWEST_COSINE, f"a row's cosine to fp32 is {turn.cosine}"
+    return turn
+
+
+def _timed(run: Callable[[Any], Any], given: Any) -> tuple[float, Any]:
+    started = time.perf_counter()
+    found = run(given)
+    return time.perf_counter() - started, found
+
+
+def _name(entry: Entry) -> str:
+    return f"{entry.name}, {'best' if entry.is_best else 'defaults'}"
+
+
+def _lead(duels: list[Duel], figure: str) -> str:
+    return ratio(*([getattr(turn, figure) for turn in side] for side in zip(*duels, strict=True)))
+
+
+def _table(everyone: dict[tuple[str, str], list[Turn]]) -> list[tuple[str, ...]]:
+    heads = ("Job, rows/s", f"{CALLERS} callers, requests/s", "Their p95, ms", "One caller, ms")
+    table: list[tuple[str, ...]] = [("System", "Setup", *heads, "Lowest cosine")]
+    for names, turns in everyone.items():
+        *figures, cosines = zip(*turns, strict=True)
+        cells = ("" if np.isnan(values[0]) else spread(values) for values in figures)
+        table.append((*names, *cells, f"{min(cosines):.6f}"))
+    return table
+
+
+def _chart(everyone: dict[tuple[str, str], list[Turn]], most: float) -> str:
+    def medians(figure: str) -> list[float]:
+        return [statistics.median(getattr(t, figure) for t in turns) for turns in everyone.values()]
+
+    panels = {"A job, rows/s": medians("job"), f"{CALLERS} callers, requests/s": medians("callers")}
+    return chart.bars([name for name, _ in everyone], panels, most)
