@@ -9,7 +9,7 @@ RUN pip install --no-cache-dir --constraint /src/requirements/constraints.txt '/
     && install --directory --owner batchwell /cache /models
 
 USER batchwell
-ENV HF_HOME=/cache
+ENV HF_HOME=/cache BATCHWELL_CACHE=/cache/batchwell
 # Mount batchwell.toml and your predictors here.
 WORKDIR /models
 CMD ["celery", "-A", "tasks", "worker", "-Q", "gpu0"]

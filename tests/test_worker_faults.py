@@ -142,7 +142,9 @@ def test_a_users_chord_fires_though_a_worker_dies_joining_it(quick):
 
 
 @pytest.mark.parametrize(
-    "moment", ["store.payloads:Payloads.put", "store.records:Records.commit"], ids=["early", "late"]
+    "moment",
+    ["store.payloads:Payloads.put_all", "store.records:Records.commit"],
+    ids=["early", "late"],
 )
 def test_a_job_whose_sender_dies_fails_with_that_cause(quick, moment):
     quick.worker()

@@ -16,11 +16,11 @@ from batchwell.broker.envelopes import ID_HEADER, STREAM_HEADER, Event, Outbox
 from batchwell.broker.routing import Cluster
 from batchwell.errors import BatchwellError, LostError, RedisUnavailableError
 from batchwell.store import queues
-from batchwell.store.payloads import names_in
+from batchwell.store.payloads import INLINE_BYTES, names_in
 from batchwell.store.records import Order, Posting, spare_lease
-from batchwell.wire import Parcel
+from batchwell.wire import Parcel, Reference
 
-_MESSAGES_PER_TRIP = 500
+_MESSAGES_PER_TRIP, _CHUNKS_PER_TRIP = 500, 32
 # A sender renews its lease only between chunks, so it gets a longer one than a worker.
 _SENDERS_LEASES = 2
 _FOLLOWERS = ("chain", "chord", "link", "link_error")
@@ -105,16 +105,21 @@ class Sending:
 
     def _upload(self, encoded: Iterable[bytes], order: Order, size: int) -> list[Any]:
         """Store the rows, and return the chunks' signatures."""
-        chunks = []
+        chunks, unsent = [], {}
         for index, data in enumerate(encoded):
             self._count(len(data), order)
             start = index * size
-            rows = self._link.payloads.put(data, self._ttl, order.input_name(index))
+            rows = Reference(order.input_name(index), len(data))
+            unsent[rows.name] = data
+            if len(unsent) == _CHUNKS_PER_TRIP or len(data) > INLINE_BYTES:
+                self._link.payloads.put_all(unsent, self._ttl)
+                unsent.clear()
             parcel = Parcel(min(size, order.rows - start), [rows])
             options = self._labelled(order, order.sent_to, parcel.rows) | {"ignore_result": True}
             arguments = (index, start, parcel, self._params)
             chunks.append(self._app.signature(names.CHUNK, arguments, options=options))
             self._stay_alive(order)
+        self._link.payloads.put_all(unsent, self._ttl)
         return chunks
 
     def _stage(self, order: Order, chunks: list[Any], gather: Any) -> None:

@@ -2,20 +2,19 @@
 
 import io
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.utils import fuse_conv_bn_eval
 
 from batchwell.errors import InputError
-from batchwell.kinds import labels, precision, pretrained, transfers
+from batchwell.kinds import convolutions, labels, precision, pretrained, transfers
 from batchwell.kinds.kind import extra
 from batchwell.kinds.labels import LabelParams
 from batchwell.kinds.tuning import STOCK, Trial, Tuned
@@ -72,12 +71,18 @@ class ImageClassifier(Tuned[LabelParams]):
         return labels.best(scores, self._config, self.params(params).top_k)
 
     def _runtimes(self, model: Any, name: str) -> dict[str, Any]:
-        def stock() -> Any:
+        def build(*changes: Callable[[Any], Any]) -> Any:
             copy = precision.copy_at(model, name, self._device)
+            for change in changes:
+                change(copy)
             return copy.to(memory_format=torch.channels_last)
 
-        has_norms = any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules())
-        return ({"folded": lambda: _fold_norms(stock())} if has_norms else {}) | {STOCK: stock}
+        found = {}
+        if any(isinstance(module, torch.nn.BatchNorm2d) for module in model.modules()):
+            if self._device.type == "cpu":
+                found["onednn"] = partial(build, convolutions.fold_norms, convolutions.for_onednn)
+            found["folded"] = partial(build, convolutions.fold_norms)
+        return found | {STOCK: partial(build)}
 
     def _leave_scaling_to_the_device(self, image: Any) -> None:
         """If it gives the same pixels. Threads then spend less time in Python, and copy bytes."""
@@ -105,16 +110,6 @@ class ImageClassifier(Tuned[LabelParams]):
                 pixels = pixels * self._scaling[0] + self._scaling[1]
             pixels = pixels.to(model.dtype, memory_format=torch.channels_last)
             return transfers.fetch(model(pixel_values=pixels).logits)
-
-
-def _fold_norms(model: Any) -> Any:
-    """Each batch norm becomes part of the convolution before it."""
-    for module in list(model.modules()):
-        for (first, convolution), (second, norm) in pairwise(list(module.named_children())):
-            if type(convolution) is torch.nn.Conv2d and type(norm) is torch.nn.BatchNorm2d:
-                setattr(module, first, fuse_conv_bn_eval(convolution, norm))
-                setattr(module, second, torch.nn.Identity())
-    return model.to(memory_format=torch.channels_last)
 
 
 def decode(row: Any) -> Any:

@@ -1,7 +1,7 @@
 """Ways to run a dense layer. Each takes its weight and bias, and returns a function of tokens.
 
-The private operators of torch that Batchwell uses are all here. A release that lacks one raises,
-and the model then runs in another way.
+Two use torch's private operators. A release that lacks one raises, and the model then runs in
+another way.
 """
 
 from collections.abc import Callable

@@ -10,7 +10,7 @@ import traceback
 from typing import NoReturn
 
 from batchwell.errors import BatchwellError, ModelLoadError
-from batchwell.processes import die_with_parent, exit_now
+from batchwell.processes import die_with_parent, exit_now, reuse_freed_memory
 from batchwell.runtime.engine import Engine
 from batchwell.runtime.model import Model, describe
 from batchwell.runtime.protocol import Credit, Drain, Drop, Failed, Load, Pipe, Ready, Run
@@ -35,6 +35,7 @@ def main() -> NoReturn:
         exit_now(1)
     gc.collect()
     gc.freeze()  # Walking torch's objects again would stop every call for a tenth of a second.
+    reuse_freed_memory()
     engine = Engine(model, pipe)
     pipe.send(Ready(model.precision, model.revision, model.streams, model.signature, model.choice))
     threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()

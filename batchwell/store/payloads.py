@@ -5,7 +5,7 @@ batchwell:payload:<name>    hash    piece number -> up to 1 MiB of bytes
     output when its result is forgotten.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 from uuid import uuid4
 
@@ -29,18 +29,28 @@ class Payloads:
         self._server = server
 
     def put(self, data: Buffer, ttl: int, name: str | None = None) -> Reference:
-        reference = Reference(name or uuid4().hex, len(data))
-        key, view = self._key(reference.name), memoryview(data)
+        name = name or uuid4().hex
+        self.put_all({name: data}, ttl)
+        return Reference(name, len(data))
+
+    def put_all(self, payloads: Mapping[str, Buffer], ttl: int) -> None:
+        """By name. Small ones share a trip."""
+        commands: list[tuple[Any, ...]] = []
         try:
-            for numbers in _trips(reference):
-                pieces = (
-                    ("HSET", key, n, view[n * _PIECE_BYTES :][:_PIECE_BYTES]) for n in numbers
-                )
-                self._server.in_one_trip(*pieces, ("EXPIRE", key, ttl))
+            for name, data in payloads.items():
+                key, view = self._key(name), memoryview(data)
+                for numbers in _trips(len(data)):
+                    if numbers.start:
+                        self._server.in_one_trip(*commands)
+                        commands.clear()
+                    commands += [
+                        ("HSET", key, n, view[n * _PIECE_BYTES :][:_PIECE_BYTES]) for n in numbers
+                    ]
+                    commands.append(("EXPIRE", key, ttl))
+            self._server.in_one_trip(*commands)
         except ResponseError:
-            self.free([reference.name])  # Redis is full, and half of a payload is of no use.
+            self.free(payloads)  # Redis is full, and half of a payload is of no use.
             raise
-        return reference
 
     def wrap(self, data: Buffer, ttl: int, name: str | None = None) -> bytes | Reference:
         """An encoded batch as a part of a parcel: inline if it is small."""
@@ -51,7 +61,7 @@ class Payloads:
         if isinstance(part, bytes):
             return [part]
         pieces: list[bytes] = []
-        for numbers in _trips(part):
+        for numbers in _trips(part.size):
             found: Any = self._server.hmget(self._key(part.name), list(map(str, numbers)))
             if None in found:
                 raise LostError(
@@ -106,7 +116,7 @@ def names_in(value: Any) -> list[str]:
     return [part.name for part in parts if isinstance(part, Reference)]
 
 
-def _trips(reference: Reference) -> Iterable[range]:
-    pieces = -(-reference.size // _PIECE_BYTES)
+def _trips(size: int) -> Iterable[range]:
+    pieces = -(-size // _PIECE_BYTES)
     for start in range(0, pieces, _PIECES_PER_TRIP):
         yield range(start, min(start + _PIECES_PER_TRIP, pieces))
