@@ -1,6 +1,6 @@
 """Times a model, and keeps the figures on disk so that later starts need not.
 
-<cache>/speeds/<digest>.json    {"what was run": tokens a second}
+<cache>/speeds/<digest>.json    {"a comparison": {"what was run": tokens a second}}
     The digest is of the hardware, the software and the model's shapes. Any file may be deleted.
 """
 
@@ -19,7 +19,10 @@ import transformers
 from batchwell import __version__, environment
 from batchwell.processor import processor_name
 
-_MOST_TURNS, _ENOUGH_S = 20, 0.25
+Speeds = dict[str, float]
+"""Measured together, as those of different days do not compare. What cannot run has 0."""
+
+_MOST_TURNS, _ENOUGH_S = 10, 0.15
 
 
 def least_seconds(run: Callable[[int], object], is_cpu: bool = False) -> float:
@@ -34,16 +37,15 @@ def least_seconds(run: Callable[[int], object], is_cpu: bool = False) -> float:
 
 
 @contextmanager
-def remembered(model: Any, device: torch.device) -> Iterator[dict[str, float]]:
+def remembered(model: Any, device: torch.device) -> Iterator[dict[str, Speeds]]:
     """What is added is saved. Processes take turns, so replicas choose alike and time in peace."""
     path = environment.cache() / "speeds" / f"{_digest(model, device)}.json"
-    speeds: dict[str, float] = {}
+    speeds: dict[str, Speeds] = {}
     with ExitStack() as stack:
         with suppress(OSError, msgspec.DecodeError):  # Then this start measures again.
             path.parent.mkdir(parents=True, exist_ok=True)
             fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
-            found = msgspec.json.decode(path.read_bytes(), type=dict[str, float])
-            speeds = {name: speed for name, speed in found.items() if speed > 0}
+            speeds = msgspec.json.decode(path.read_bytes(), type=dict[str, Speeds])
         known = len(speeds)
         yield speeds
         if len(speeds) > known:

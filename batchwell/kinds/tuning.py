@@ -57,6 +57,9 @@ class _Way(NamedTuple):
     runtime: str
     precision: str
 
+    def __str__(self) -> str:
+        return f"{self.runtime} at {self.precision}"
+
 
 class Tuner(Generic[R]):
     def __init__(self, trial: Trial[R], model: Any, device: torch.device) -> None:
@@ -82,10 +85,12 @@ class Tuner(Generic[R]):
         if len(ways) == 1 or not self._trial.work:
             return ways
         ways = sorted(ways, key=lambda way: way.precision != "fp32")
-        scores = {
-            way: self._speed(way, self._budgets[0]) / _GAIN ** _handicap(way, ways) for way in ways
-        }
-        return sorted(ways, key=lambda way: -scores[way])
+        if (name := ", ".join(map(str, ways))) not in self._speeds:
+            found = self._speeds[name] = dict.fromkeys(map(str, ways), 0.0)
+            for way in (*ways, *reversed(ways)):  # A machine's speed drifts.
+                found[str(way)] = max(found[str(way)], self._speed(way, self._budgets[0]))
+        found = self._speeds[name]
+        return sorted(ways, key=lambda way: -found.get(str(way), 0) / _GAIN ** _handicap(way, ways))
 
     def _checked(self, way: _Way, is_open: bool, is_only: bool) -> tuple[float | None, R] | None:
         """Its error and the model, unless it fails. An operator's own precision is not refused."""
@@ -103,25 +108,27 @@ class Tuner(Generic[R]):
 
     def _budget(self, way: _Way, runner: R) -> int:
         """The smallest that is about as fast as any."""
-        found: dict[int, float] = {}
-        for tokens in self._budgets:
-            found[tokens] = speed = self._speed(way, tokens, runner)
-            if 2 * tokens > speed * _LONGEST_MICRO_BATCH_S:
-                break
-        return next(t for t, speed in found.items() if speed * _GAIN >= max(found.values()))
+        if (name := f"budgets of {way}") not in self._speeds:
+            found = self._speeds[name] = {}
+            for tokens in self._budgets:
+                found[str(tokens)] = speed = self._speed(way, tokens, runner)
+                if 2 * tokens > speed * _LONGEST_MICRO_BATCH_S:
+                    break
+            for size in list(found)[-2::-1]:
+                found[size] = max(found[size], self._speed(way, int(size), runner))
+        found = self._speeds[name]
+        least = max(found.values(), default=0) / _GAIN
+        return next((t for t in self._budgets if found.get(str(t), 0) >= least), self._budgets[0])
 
     def _speed(self, way: _Way, tokens: int, runner: R | None = None) -> float:
         """Tokens a second, or 0 if it cannot run."""
-        name, work = f"{way.runtime}, {way.precision}, {tokens} tokens", self._trial.work
-        if work and name not in self._speeds:
-            with _passing_over(way), _one_share_of_cores():
-                built = runner or self._build(way)
-                # No two alike, as in service: a library may compile a kernel for each new size.
-                seconds = speeds.least_seconds(
-                    lambda turn: work(built, tokens + turn), self._device.type == "cpu"
-                )
-                self._speeds[name] = tokens / seconds
-        return self._speeds.get(name, 0.0)
+        work, is_cpu = self._trial.work, self._device.type == "cpu"
+        assert work
+        with _passing_over(way), _one_share_of_cores():
+            built = runner or self._build(way)
+            # No two alike, as in service: a library may compile a kernel for each new size.
+            return tokens / speeds.least_seconds(lambda turn: work(built, tokens + turn), is_cpu)
+        return 0.0
 
     def _build(self, way: _Way) -> R:
         return self._trial.runtimes(way.precision)[way.runtime]()
@@ -144,7 +151,7 @@ def _passing_over(way: _Way) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        logger.warning("Passed over %s at %s: %s", *way, str(error).partition("\n")[0])
+        logger.warning("Passed over %s: %s", str(way), str(error).partition("\n")[0])
 
 
 @contextmanager
