@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -152,15 +153,18 @@ class Joiner:
         rows = count(batch)
         if isinstance(batch, np.ndarray) and 0 < rows < self._most_rows and not self._others:
             if self._whole is None:
-                self._whole = np.empty((self._most_rows, *batch.shape[1:]), batch.dtype)
-            if form(batch) == form(self._whole):
+                with suppress(MemoryError):  # The later rows may be narrower.
+                    self._whole = np.empty((self._most_rows, *batch.shape[1:]), batch.dtype)
+            if self._whole is not None and form(batch) == form(self._whole):
                 self._whole[self._filled : self._filled + rows] = batch
                 self._filled += rows
                 return
         self._others.append(batch)
 
     def result(self) -> Batch:
-        first = [] if self._whole is None else [self._whole[: self._filled]]
+        first = [] if self._whole is None else [self._whole]
+        if self._filled < self._most_rows:
+            first = [whole[: self._filled].copy() for whole in first]
         return join([*first, *filter(count, self._others)] or self._others[:1])
 
 

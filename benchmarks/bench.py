@@ -110,7 +110,9 @@ def rates(amount: float, seconds: dict[str, list[float]], unit: str) -> str:
 
 def spread(values: Sequence[float]) -> str:
     """The median, and the range."""
-    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
+    middle = statistics.median(values)
+    shown = (f"{value:,.{int(middle < 30)}f}" for value in (middle, min(values), max(values)))
+    return "{} ({} to {})".format(*shown)
 
 
 def lowest_cosine(first: Any, second: Any) -> float:

@@ -32,7 +32,7 @@ class Turn(NamedTuple):
 
 
 class Duel(NamedTuple):
-    """Speeds drift on a shared machine, so each peer is compared with the turn next to its own."""
+    """Speeds drift on a shared machine, so a peer is compared with our turn next to its own."""
 
     ours: Turn
     theirs: Turn
@@ -48,13 +48,15 @@ def peers(bench: Bench) -> Lines:
         assert choice
         ours = Peer(infer, lambda text: infer([text])[0])
         entries = _entries(bench, encoder, service.device, choice.precision)
-        _take_turn(ours, texts[:300], reference[:300])
         for entry in entries * bench.rounds:
-            if not entry.is_best:  # Its best comes next.
-                ceilings.append(ceiling.operations_per_s(service.device, choice.precision) / work)
-                turns.append(_take_turn(ours, texts, reference))
             with entry.start() as peer:
-                duels[entry].append(Duel(turns[-1], _take_turn(peer, texts, reference)))
+                peer.job(texts[:_TUNING_ROWS])
+                theirs = _take_turn(peer, texts, reference)
+            if entry.is_best or entry is entries[0]:  # The others' defaults decide no target.
+                ours.job(texts[:_TUNING_ROWS])
+                turns.append(_take_turn(ours, texts, reference))
+                ceilings.append(ceiling.operations_per_s(service.device, choice.precision) / work)
+            duels[entry].append(Duel(turns[-1], theirs))
             print(_name(entry), duels[entry][-1], file=sys.stderr)
     setup = f"{choice.runtime}, {choice.precision}, {choice.batch_tokens} tokens"
     everyone = {("Batchwell", setup): turns}

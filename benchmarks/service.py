@@ -64,9 +64,7 @@ def scaling(bench: Bench) -> Lines:
             _embed(service, texts[: len(texts) // 10])
             seconds[workers] = race({"": partial(_embed, service, texts)}, bench.rounds)[""]
         if workers > 1:
-            shares = [
-                100 * one / many for one, many in zip(seconds[1], seconds[workers], strict=True)
-            ]
+            shares = [100 * statistics.median(seconds[1]) / each for each in seconds[workers]]
             speeds = (n * _ROWS_A_WORKER / statistics.median(seconds[n]) for n in (workers, 1))
             detail = "{:,.0f} rows/s, and one worker {:,.0f}".format(*speeds)
             yield f"{workers} workers that wait, % of linear", spread(shares), ">= 90", detail
@@ -103,6 +101,7 @@ def chunks(bench: Bench) -> Lines:
         commands[count].append((_spent(service) - before)[0])
 
     with serving(_model("Echo", "chunk_rows = 8")) as service:
+        service.client.infer(np.arange(800))
         seconds = race({str(count): partial(run, count) for count in commands}, bench.rounds)
     pace = f"{2000 / statistics.median(seconds['2000']):,.0f} chunks/s"
     each = f"{statistics.median(commands[2000]) / 2000:.0f} commands a chunk"

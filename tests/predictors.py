@@ -225,8 +225,17 @@ class Weighted(Predictor):
 
 
 class Ragged(Predictor):
-    """Each row goes alone, and its output is as wide as it says."""
+    """An output is as wide as the widest row beside it. A row of 3 fills a micro-batch."""
+
+    def cost(self, row):
+        return 1024 if row == 3 else 1
 
     def predict(self, batch):
         time.sleep(0.003)
-        return np.ones((1, batch[0]))
+        return np.ones((len(batch), max(batch)))
+
+
+class Promotes(Echo):
+    def prepare(self, batch):
+        time.sleep(0.002 * len(batch))
+        return np.array(batch)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from harness import column, new_site, until
 
-from batchwell import Client, InputError, PredictorError, ResultTimeoutError, batches
+from batchwell import Client, InputError, PredictorError, ResultTimeoutError, WireError, batches
 
 CALLERS = 24
 
@@ -21,7 +21,8 @@ def site(tmp_path_factory):
             predictor = "predictors:Probe"
             [models.ragged]
             predictor = "predictors:Ragged"
-            max_batch_rows = 1
+            [models.prepares]
+            predictor = "predictors:Promotes"
             [models.echo]
             predictor = "predictors:Echo"
             """
@@ -61,20 +62,44 @@ def test_many_callers_need_few_messages_and_each_gets_its_own_rows(site):
 
 
 def test_a_bad_row_fails_its_own_caller_by_its_own_place(site):
-    bad = {50: ["fine", "raise"], 60: ["refuse"], 70: ["fine", object()]}
+    bad = {50: ["fine", "raise"], 60: ["refuse"], 70: ["fine", object()], 80: ["x", {(1, 2): 3}]}
     got = at_once(site, slowly, [bad.get(n, [str(n)]) for n in range(100)])
     assert [
         n for n in range(100) if isinstance(got[n], Exception) or column(got[n]) != [str(n)]
     ] == [*bad]
-    assert [type(got[n]) for n in bad] == [PredictorError, InputError, InputError]
+    assert [type(got[n]) for n in bad] == [PredictorError, InputError, InputError, WireError]
     assert "on row 1: ValueError" in str(got[50]) and "on row 0: this row" in str(got[60])
     assert "cannot be sent" in str(got[70])
 
 
 def test_outputs_have_the_form_that_they_would_have_alone(site):
-    sent = [[1 + n % 3] for n in range(100)]
+    sent = [[1 + n % 2 * 2] for n in range(100)]
     got = at_once(site, lambda client, batch: client.infer(batch, "ragged", timeout=60), sent)
     assert [outputs.shape for outputs in got] == [(1, width) for (width,) in sent]
+
+
+def test_a_predictors_own_prepare_gets_one_callers_rows_and_counts_in_its_rate(site):
+    sent = [[[2**60 + 1 if n % 2 else 0.5]] for n in range(100)]
+    got = at_once(site, lambda client, batch: client.infer(batch, "prepares", timeout=60), sent)
+    assert [outputs.tolist() for outputs in got] == sent
+    job = site.client.submit(np.arange(2000), "prepares")
+    assert len(next(job.chunks(60))[1]) <= 256
+    job.forget()
+
+
+def test_a_caller_who_changes_its_batch_meanwhile_moves_no_others_rows(site):
+    async def main():
+        sent = [[str(n)] for n in range(CALLERS)]
+        calls = [asyncio.create_task(site.client.ainfer(rows, "probe")) for rows in sent]
+        await asyncio.sleep(0)
+        for rows in sent:
+            rows.append(rows[0])
+        return await asyncio.gather(*calls)
+
+    site.client.infer(["first"], "probe")
+    assert [set(column(outputs)) for outputs in asyncio.run(main())] == [
+        {str(n)} for n in range(CALLERS)
+    ]
 
 
 def test_coroutines_share_and_one_that_gives_up_takes_no_other_with_it(site):

@@ -92,6 +92,8 @@ class Crew:
                 signature=loaded.signature,
                 choice=loaded.choice,
                 sets_chunk_rows=self.settings.chunk_rows is not None,
+                shared_rows=loaded.shared_rows,
+                prepare_s_per_row=self._meter.prepare_s_per_row,
                 output_bytes=self._output_bytes,
                 seconds_per_row=self._meter.seconds_per_row,
                 rows_per_s=self._meter.rows_per_s,

@@ -182,10 +182,9 @@ class Replica:
         match message:
             case protocol.Began():
                 calls.begin(message)
-            case Ended(number, rows):
+            case Ended(number):
                 calls.end(number)
-                if rows:
-                    self._on_ran(message)
+                self._on_ran(message)
             case protocol.Piece(ticket):
                 if pieces := self._pieces.get(ticket):
                     pieces.put(body)

@@ -17,9 +17,11 @@ _SAMPLED_ROWS = 16
 
 
 def by_pace(cluster: Cluster, model: str) -> int:
-    pace, usual = cluster.pace(model), cluster.chunk_rows.get(model, DEFAULT_CHUNK_ROWS)
+    usual = cluster.chunk_rows.get(model, DEFAULT_CHUNK_ROWS)
     if usual != DEFAULT_CHUNK_ROWS or cluster.sets_chunk_rows(model):
         return usual
+    # A chunk is prepared in one call.
+    pace = max([cluster.pace(model), *(each.prepare_s_per_row for each in cluster.serving(model))])
     least = min(DEFAULT_CHUNK_ROWS, max(_LEAST_ROWS, _LONGEST_CHUNK_S / pace))
     return int(min(max(least, _CHUNK_S / pace), MOST_ROWS))
 
@@ -29,8 +31,9 @@ def for_batch(cluster: Cluster, model: str, batch: Batch) -> int:
     paced, rows = by_pace(cluster, model), batches.count(batch)
     if paced <= cluster.chunk_rows[model]:
         return paced
+    if not (output_bytes := max((each.output_bytes for each in cluster.serving(model)), default=0)):
+        return DEFAULT_CHUNK_ROWS
     sample = batches.take(batch, slice(None, None, rows // _SAMPLED_ROWS or 1))
-    row_bytes = len(wire.dumps_from_caller(sample)) / batches.count(sample)
-    row_bytes += max((served.output_bytes for served in cluster.serving(model)), default=0)
+    row_bytes = len(wire.dumps_from_caller(sample)) / batches.count(sample) + output_bytes
     shared_out = rows // (_CHUNKS_PER_REPLICA * cluster.replicas(model))
     return max(DEFAULT_CHUNK_ROWS, min(paced, shared_out, int(_CHUNK_BYTES / row_bytes)))

@@ -61,8 +61,9 @@ def send(
             return id
         _require_same_backend(cluster, link.separate_results)
         model = cluster.resolve(model, order.queue)
-        if order.rows > cluster.chunk_rows[model] and not is_stream:
-            chunk_rows = chunking.for_batch(cluster, model, batch)
+        if order.rows > (usual := cluster.chunk_rows[model]) and not is_stream:
+            # A partial result's limits on bad rows are for each chunk, and must not move.
+            chunk_rows = usual if partial else chunking.for_batch(cluster, model, batch)
             chunks = map(wire.dumps_from_caller, batches.split(batch, chunk_rows))
             sending.job(chunks, replace(order, model=model), chunk_rows)
         else:

@@ -90,9 +90,11 @@ class Cluster:
         return sum(served.replicas or 1 for served in self.serving(model, queue)) or 1
 
     def capacity(self, model: str | None, queue: str | None) -> tuple[int, int]:
-        """The replicas of a model or of the default one, and the most rows of a request."""
-        model = model or next(filter(None, (w.default_model for w in self.workers)), "")
-        return self.replicas(model, queue), self.chunk_rows.get(model, 0)
+        """The replicas of a model or of the default one, and the most rows that calls may share."""
+        defaults = (w.default_model for w in self.queues.get(queue or "", self.workers))
+        model = model or next(filter(None, defaults), "")
+        shared = min((served.shared_rows for served in self.serving(model, queue)), default=0)
+        return self.replicas(model, queue), min(shared, self.chunk_rows.get(model, 0))
 
     def sets_chunk_rows(self, model: str) -> bool:
         """Whether the config does."""

@@ -5,6 +5,7 @@ shared one, so whenever there is doubt its call is sent again alone.
 """
 
 import copy
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -22,16 +23,22 @@ from batchwell.broker import dispatch
 from batchwell.broker.app import App
 from batchwell.broker.waiting import Wait, outputs_of, timed_out
 from batchwell.broker.watch import Watch
-from batchwell.errors import BatchwellError, InputError, PredictorError, ResultTimeoutError
+from batchwell.errors import (
+    BatchwellError,
+    CancelledError,
+    RedisUnavailableError,
+    ResultTimeoutError,
+)
 from batchwell.partial import PartialResult
 from batchwell.store.payloads import INLINE_BYTES
 
-_MOST_ROWS = 16
+_MOST_ROWS, _MOST_PARAMS_BYTES = 16, 2**12
 _ROUTES = 256
 # A message waits this part of a round trip for more calls, and only while others are under way.
 _LINGER, _LONGEST_LINGER_S = 0.15, 0.01
 # So that every replica has its next message while the answer to the last is on its way.
 _MESSAGES_PER_REPLICA = 3
+_COMMON_FATES = (CancelledError, RedisUnavailableError)
 
 
 class Call(NamedTuple):
@@ -55,6 +62,8 @@ class _Route:
     """Under way now."""
     outline: object = None
     """Of the outputs of the last that went alone. Until one has, none is shared."""
+    varies: bool = False
+    """Its outputs' form has been seen to depend on the other rows."""
     round_trip_s: float = 0.0
     boarding: "_Message | None" = None
 
@@ -66,6 +75,7 @@ class Seat:
     call: Call
     route: _Route
     rows: int
+    """0 if it may not share."""
     message: "_Message | None" = None
     answer: Future[Any] | None = None
     since: float = field(default_factory=time.monotonic)
@@ -79,8 +89,9 @@ class Seat:
 
     def learn(self, outputs: Any) -> Any:
         """From the outputs of a call that went alone. Returns them."""
-        self.route.outline = _outline(outputs)
-        self.route.round_trip_s = time.monotonic() - self.since
+        if self.rows:
+            self.route.outline = _outline(outputs)
+            self.route.round_trip_s = time.monotonic() - self.since
         return outputs
 
 
@@ -100,17 +111,17 @@ class Sharing:
 
     def enter(self, call: Call) -> Seat:
         """It asks nothing of Redis, so an event loop may call it."""
-        call = call._replace(batch=batches.as_batch(call.batch)) if _is_plain(call) else call
-        if (key := _key(call)) is None:
+        if (found := _snapshot(call)) is None:
             return Seat(call, _Route(calls=1), 0)
+        key, call = found
         with self._lock:
             route = self._routes[key] = self._routes.pop(key, _Route())
             if len(self._routes) > _ROUTES:
                 self._routes.popitem(last=False)
-            route.calls += 1
             seat = Seat(call, route, batches.count(call.batch))
-            if route.outline is not None:
+            if route.outline is not None and not route.varies:
                 self._board(seat)
+            route.calls += 1
         return seat
 
     def outputs(self, seat: Seat) -> Any:
@@ -137,15 +148,16 @@ class Sharing:
     def _board(self, seat: Seat) -> None:
         route, call = seat.route, seat.call
         replicas, most_rows = self._app.link.router.last_seen.capacity(call.model, call.queue)
-        most_calls = route.calls // (_MESSAGES_PER_REPLICA * replicas)
+        most_calls = (route.calls + 1) // (_MESSAGES_PER_REPLICA * replicas)
         message = route.boarding
-        if message and message.rows + seat.rows > most_rows:  # It would become a job.
+        if message and message.rows + seat.rows > most_rows:
             message.is_full.set()
         if not message or message.is_full.is_set():
             if most_calls < 2 or seat.rows >= most_rows:
                 return
-            message = route.boarding = _Message()
+            message = _Message()
             threading.Thread(target=self._carry, args=(route, message), daemon=True).start()
+            route.boarding = message
         seat.message, seat.answer = message, Future()
         seat.answer.set_running_or_notify_cancel()  # asyncio would cancel it with its waiter.
         message.seats.append(seat)
@@ -156,17 +168,16 @@ class Sharing:
     def _carry(self, route: _Route, message: _Message) -> None:
         message.is_full.wait(min(route.round_trip_s * _LINGER, _LONGEST_LINGER_S))
         with self._lock:
-            message.is_full.set()
+            if route.boarding is message:
+                route.boarding = None
             seats, started = list(message.seats), time.monotonic()
         try:
-            answers = _share_out(self._ask(message, seats), seats, route.outline) if seats else []
+            answers = _share_out(self._ask(message, seats), seats, route) if seats else []
             route.round_trip_s = time.monotonic() - started
-        except BaseException as error:
-            # Any one caller's rows may be the cause, unless it is the operator who must act.
-            is_common = isinstance(error, BatchwellError) and not isinstance(
-                error, InputError | PredictorError
-            )
-            answers = [copy.copy(error) if is_common else GoAlone() for _ in seats]
+        except _COMMON_FATES as error:
+            answers = [copy.copy(error) for _ in seats]
+        except BaseException:  # Any one caller's rows may be the cause.
+            answers = [GoAlone() for _ in seats]
         for seat, answer in zip(seats, answers, strict=True):
             assert seat.answer
             seat.answer.set_result(answer)  # asyncio would log an exception that nobody read.
@@ -174,42 +185,60 @@ class Sharing:
     def _ask(self, message: _Message, seats: list[Seat]) -> PartialResult:
         call, batch = seats[0].call, batches.join([seat.call.batch for seat in seats])
         id = dispatch.send(self._app, batch, call.model, call.params, True, queue=call.queue)
+
+        def require_a_caller() -> None:
+            if not message.seats:
+                raise GoAlone
+
+        with self._lock:
+            message.id, is_ours_to_discard = id, not message.seats
+        # Each caller keeps its own time. Those with none give up on Redis as they would alone.
+        timeout = None if call.timeout is None else math.inf
         try:
-            with self._lock:
-                message.id = id
-                left = [seat.time_left for seat in message.seats]
-            timeout = None if None in left else max(filter(None, left), default=0)
-            return outputs_of(Wait(self._app, Watch(self._app, id, is_known=True), timeout).block())
+            require_a_caller()
+            wait = Wait(self._app, Watch(self._app, id, is_known=True), timeout)
+            return outputs_of(wait.block(require_a_caller))
         finally:
-            self._app.backend.discard(id)
+            if is_ours_to_discard or message.seats:  # Or else the last to leave has.
+                self._app.backend.discard(id)
 
 
-def _is_plain(call: Call) -> bool:
-    return not call.partial and isinstance(call.batch, list | tuple | dict | np.ndarray)
+def _snapshot(call: Call) -> tuple[Hashable, Call] | None:
+    """A key that is equal for calls that may share, and a copy that the caller cannot change.
 
-
-def _key(call: Call) -> Hashable:
-    """Equal for calls that may share. None for one that may not, or that `dispatch` will refuse."""
-    if not _is_plain(call) or not 0 < batches.count(call.batch) <= _MOST_ROWS:
+    None if it may not share, or if `dispatch` will refuse it.
+    """
+    if call.partial or not isinstance(call.batch, list | tuple | dict | np.ndarray):
         return None
-    if batches.array_bytes(call.batch) <= INLINE_BYTES:
-        with suppress(InputError, TypeError):
-            params = wire.dumps(dispatch.checked(call.params))
-            hash(key := (call.model, params, call.queue, batches.form(call.batch)))
-            return key
+    if call.timeout is not None and not 0 < call.timeout < threading.TIMEOUT_MAX:
+        return None
+    with suppress(BatchwellError, TypeError):
+        batch = batches.as_batch(call.batch)
+        if 0 < batches.count(batch) <= _MOST_ROWS and batches.array_bytes(batch) <= INLINE_BYTES:
+            rows, params = wire.dumps(batch), wire.dumps(dispatch.checked(call.params))
+            if len(rows) <= INLINE_BYTES and len(params) <= _MOST_PARAMS_BYTES:
+                call = call._replace(batch=wire.loads(rows), params=wire.loads(params))
+                key = (call.model, params, call.queue, batches.form(call.batch), not call.timeout)
+                hash(key)
+                return key, call
     return None
 
 
 def _outline(outputs: Batch) -> object:
-    """Joining outputs whose shapes differ makes a list of what would have been an array."""
+    """None for a list of arrays, which joining may have made of arrays whose shapes differ."""
+    if isinstance(outputs, np.ndarray):
+        return outputs.dtype.kind
     if isinstance(outputs, dict):
-        return tuple((name, type(column)) for name, column in outputs.items())
-    return type(outputs)
+        columns = {name: _outline(column) for name, column in outputs.items()}
+        return None if None in columns.values() else columns
+    is_ragged = isinstance(outputs[0], np.ndarray | np.generic)
+    return None if is_ragged else list
 
 
-def _share_out(result: PartialResult, seats: list[Seat], outline: object) -> list[Any]:
+def _share_out(result: PartialResult, seats: list[Seat], route: _Route) -> list[Any]:
     """Each caller's outputs, or its error."""
     answers: list[Any] = []
+    route.varies |= bool(len(result.rows)) and _outline(result.outputs) != route.outline
     start = 0
     for seat in seats:
         rows = range(start, start := start + seat.rows)
@@ -217,7 +246,7 @@ def _share_out(result: PartialResult, seats: list[Seat], outline: object) -> lis
             error, row = result.errors[failed[0]], failed[0]
             own = str(error).replace(f" on row {row}:", f" on row {row - rows.start}:", 1)
             answers.append(type(error)(own))
-        elif _outline(result.outputs) != outline:
+        elif route.varies:
             answers.append(GoAlone())
         else:
             answers.append(batches.take(result.outputs, np.searchsorted(result.rows, rows)))

@@ -13,7 +13,7 @@ from batchwell.errors import BatchwellError, ModelLoadError
 from batchwell.processes import die_with_parent, exit_now, reuse_freed_memory
 from batchwell.runtime.engine import Engine
 from batchwell.runtime.model import Model, describe
-from batchwell.runtime.protocol import Credit, Drain, Drop, Failed, Load, Pipe, Ready, Run
+from batchwell.runtime.protocol import Credit, Drain, Drop, Failed, Load, Pipe, Run
 
 
 def main() -> NoReturn:
@@ -37,7 +37,7 @@ def main() -> NoReturn:
     gc.freeze()  # Walking torch's objects again would stop every call for a tenth of a second.
     reuse_freed_memory()
     engine = Engine(model, pipe)
-    pipe.send(Ready(model.precision, model.revision, model.streams, model.signature, model.choice))
+    pipe.send(model.ready())
     threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()
     for number in range(1, model.cores.most_at_once):
         threading.Thread(target=_serve, args=(engine, number), daemon=True).start()

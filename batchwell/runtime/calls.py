@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 from batchwell import batches, wire
 from batchwell.batches import Batch, Indices
@@ -46,13 +47,13 @@ class Calls:
     def prepare(self, work: Work, batch: Batch, places: Indices) -> tuple[Batch, Numbers]:
         if self._model.is_quick_to_prepare:
             return self._prepare(work, batch, places)
-        with self._announced([(work, places)], counts=False):
+        with self._announced([(work, places)], "prepare"):
             return self._prepare(work, batch, places)
 
     def predict(self, micro_batch: MicroBatch) -> Batch:
         first, first_rows = micro_batch[0]
         batch = batches.join([batches.take(work.batch, rows) for work, rows in micro_batch])
-        with self._announced([(work, work.places[rows]) for work, rows in micro_batch]):
+        with self._announced([(work, work.places[rows]) for work, rows in micro_batch], "predict"):
             if first.run.is_careful:
                 batch, _ = self._prepare(first, batch, first.places[first_rows])
             return self._model.predict(batch, first.params)
@@ -61,7 +62,7 @@ class Calls:
         """Take one short turn. Returns the weight of its pieces, or None at the end."""
         work.pieces = work.pieces or self._model.stream(work.batch, work.params)
         spent, ends = 0, time.monotonic() + _TURN_S
-        with self._announced([(work, work.places)], counts=False):
+        with self._announced([(work, work.places)], "stream"):
             for piece in work.pieces:
                 self._pipe.send(Piece(work.run.ticket), [piece])
                 if (spent := spent + wire.weight(piece)) >= credit or time.monotonic() > ends:
@@ -75,7 +76,9 @@ class Calls:
         return prepared, costs
 
     @contextmanager
-    def _announced(self, places: MicroBatch, counts: bool = True) -> Iterator[None]:
+    def _announced(
+        self, places: MicroBatch, hook: Literal["prepare", "predict", "stream"]
+    ) -> Iterator[None]:
         number, size = next(self._numbers), sum(len(rows) for _, rows in places)
         row = int(places[0][1][0]) if size == 1 else None
         self._pipe.send(Began(number, [work.run.ticket for work, _ in places], row))
@@ -90,7 +93,8 @@ class Calls:
             self._pipe.send(Ended(number, 0, 0.0))
             raise
         seconds = (time.monotonic() - started) * getattr(self._this_thread, "part", 1)
-        self._pipe.send(Ended(number, size if counts else 0, seconds), can_wait=counts)
+        rows, prepared = (size if hook == name else 0 for name in ("predict", "prepare"))
+        self._pipe.send(Ended(number, rows, seconds, prepared), can_wait=hook == "predict")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -21,7 +21,7 @@ from batchwell.errors import BatchwellError, InputError, ModelLoadError, Predict
 from batchwell.predictor import Predictor
 from batchwell.roots import Roots
 from batchwell.runtime.cores import Cores
-from batchwell.runtime.protocol import Load
+from batchwell.runtime.protocol import Load, Ready
 from batchwell.runtime.references import References
 from batchwell.runtime.scheduler import Budget, Numbers
 from batchwell.settings import KINDS
@@ -77,6 +77,13 @@ class Model:
     @property
     def is_quick_to_prepare(self) -> bool:
         return not (self._has_prepare or self._has_costs or self._has_roots)
+
+    def ready(self) -> Ready:
+        # Callers' rows meet in `predict` anyway, but a user's `prepare` may count on having one's.
+        shared_rows = self.budget.rows if self.choice or not self._has_prepare else 0
+        return Ready(
+            self.precision, self.revision, self.streams, self.signature, self.choice, shared_rows
+        )
 
     def warm(self) -> None:
         example = self._predictor.example

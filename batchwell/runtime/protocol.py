@@ -73,6 +73,7 @@ class Ready(_Message, frozen=True):
     streams: bool
     signature: Signature | None
     choice: Choice | None = None
+    shared_rows: int = 0
 
 
 class Began(_Message, frozen=True):
@@ -90,6 +91,7 @@ class Ended(_Message, frozen=True):
     """0 unless a micro-batch has been through the model."""
     seconds: float
     """Of the whole device: less than it took, if it had only a part."""
+    prepared_rows: int = 0
 
 
 class Broke(_Message, frozen=True):

@@ -56,7 +56,10 @@ class ServedModel(msgspec.Struct, kw_only=True):
     sets_chunk_rows: bool = True
     """False if the config leaves the size of chunks open."""
     output_bytes: float = 0.0
-    """For each row, lately."""
+    """For each row, lately. 0 until it is known."""
+    prepare_s_per_row: float = 0.0
+    shared_rows: int = 0
+    """So many rows from several callers may come as one batch, and get the same outputs."""
     streams: bool = False
     signature: Signature | None = None
     choice: Choice | None = None
