@@ -10,7 +10,7 @@ from sentence_transformers import SentenceTransformer
 
 from batchwell.kinds import precision, pretrained, transfers
 from batchwell.kinds.embed import Embedder
-from batchwell.kinds.graphs import Forward
+from batchwell.kinds.graphs import Forward, Graphs
 from batchwell.kinds.packed import Packed
 from batchwell.kinds.tuning import STOCK
 from batchwell.settings import ModelSettings
@@ -29,22 +29,26 @@ def checks(bench: Bench) -> Lines:
     texts = bench.texts[: max(_ROWS)]
     reference = SentenceTransformer(bench.source, device="cpu").encode(texts)
 
-    def check(build: Callable[[], Forward], may_wait: bool) -> str:
+    def check(build: Callable[[], Forward], may_wait: bool) -> tuple[str, str]:
         """On two threads at once, as in a worker."""
         forward, rows = build(), embedder.prepare(texts)
         with ThreadPoolExecutor(2) as pool:
             found = list(
                 pool.map(partial(embedder.outputs, forward), (rows[:n] for n in _ROWS * 2))
             )
-        if not may_wait:
+        if not may_wait:  # With a number of layers, it replays no graph.
             with transfers.running(device), _refusing_to_wait(device):
-                forward(Packed(rows, device), None)
-        return f"{min(lowest_cosine(each, reference[: len(each)]) for each in found):.6f}"
+                forward(Packed(rows, device), model.config.num_hidden_layers)
+        detail = ""
+        if isinstance(forward, Graphs):
+            assert forward.captured, "it has captured no graph"
+            detail = f"graphs of up to {len(forward.captured[-1].frame.ids):,} tokens"
+        return f"{min(lowest_cosine(each, reference[: len(each)]) for each in found):.6f}", detail
 
     for name in ("fp32", *precision.fast_precisions(device)):
         for runtime, build in embedder.runtimes(model, name).items():
             try:
-                figure, detail = check(build, may_wait=runtime in (STOCK, "flash-graphs")), ""
+                figure, detail = check(build, may_wait=runtime == STOCK)
             except Exception as error:
                 figure, detail = "FAILED", str(error).partition("\n")[0]
             yield f"Lowest cosine, {runtime} at {name} on {device}", figure, ">= 0.999", detail

@@ -164,3 +164,12 @@ def test_a_later_start_measures_nothing_and_still_checks_the_answers(monkeypatch
     assert json.loads(path.read_text())
     monkeypatch.setenv("BATCHWELL_CACHE", str(path))  # No folder can be made there.
     assert Made(monkeypatch, own={"fp32": (1, 0)}, **SLOW_STOCK).choose("fp32") == first
+
+
+def test_running_out_of_memory_once_is_not_remembered(monkeypatch):
+    crowded = Made(monkeypatch, own={"fp32": (1, 0)}, **SLOW_STOCK)
+    crowded._work = lambda runner, tokens: (
+        bytearray(2**60) if runner[0] == 1 else Made._work(crowded, runner, tokens)
+    )
+    assert crowded.choose("fp32").runtime == STOCK
+    assert Made(monkeypatch, own={"fp32": (1, 0)}, **SLOW_STOCK).choose("fp32").runtime == "own"

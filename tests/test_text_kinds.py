@@ -287,3 +287,8 @@ def test_an_ensemble_follows_the_mean_of_its_members_chances(tmp_path, causal):
 def test_a_bad_parameter_is_refused_before_any_row(request, model, params, cause):
     with pytest.raises(InputError, match=cause):
         request.getfixturevalue(model).model.check(params)
+
+
+def test_an_empty_text_with_no_token_never_gets_its_neighbours_vector():
+    embed = Loaded("embed", GPT, precision="fp32", max_batch_tokens=1024)
+    np.testing.assert_allclose(embed(["a secret", ""])[1], embed([""])[0], atol=1e-3)

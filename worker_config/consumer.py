@@ -36,6 +36,14 @@ class Consumer(CeleryConsumer):
         """For any thread."""
         self._arrived.append(delivery)
         self.hub.call_soon(self._hand_over)
+        if self.app.host.state == "stopping":
+            self.give_back_unseen()
+
+    def give_back_unseen(self) -> None:
+        """The event loop has ended, and they would wait until the running work had."""
+        with suppress(IndexError):
+            while True:
+                self._arrived.popleft().reject(requeue=True)
 
     def register_with_event_loop(self, hub: Any) -> None:
         super().register_with_event_loop(hub)

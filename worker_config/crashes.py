@@ -51,6 +51,10 @@ class OpenCalls:
         cause = f"it gave no answer within its timeout_s of {timeout_s:g}"
         return Crash(cause, [call] if call else [], Fraction(1))
 
+    def fault(self, cause: str) -> Crash:
+        """Any call may be the first to meet the error that another has caused on the device."""
+        return Crash(cause, [call for _, call in self._open.values()], Fraction(1))
+
     def death(self, cause: str, returncode: int) -> Crash:
         # SIGKILL comes from the kernel when memory runs out, but from people too.
         weight = Fraction(1, 3 if returncode == -signal.SIGKILL else 2)

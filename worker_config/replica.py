@@ -12,7 +12,6 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import closing, suppress
-from fractions import Fraction
 
 from msgspec.structs import replace
 
@@ -196,8 +195,8 @@ class Replica:
                 self._take(ticket).set_exception(errors.by_name(kind)(cause))
             case protocol.Returned(ticket):
                 self._take(ticket).set_exception(Abandoned())
-            case protocol.Broke(number, cause):
-                raise Crash(cause.splitlines()[0], [calls.end(number)], Fraction(1))
+            case protocol.Broke(cause):
+                raise calls.fault(cause.splitlines()[0])
             case protocol.Shrunk(tokens):
                 self._remember_budget(tokens)
             case protocol.Ready():

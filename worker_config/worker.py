@@ -125,6 +125,7 @@ class Worker(CeleryWorker):
         if self._host:
             self.app.link.be_patient(_LAST_PATIENCE_S)
             self._host.drain()
+            self.consumer.give_back_unseen()
         super().on_close()
 
     def _fit(self, host: Host, options: dict[str, Any]) -> dict[str, Any]:

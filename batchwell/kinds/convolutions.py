@@ -47,19 +47,18 @@ class _LaidOut(nn.Module):
 
     def __init__(self, convolution: Any, then: str) -> None:
         super().__init__()
-        self._plain, self._bias, self._then = convolution.weight, convolution.bias, then
+        self._weight, self._bias, self._then = convolution.weight.detach(), convolution.bias, then
         self._geometry = (
             convolution.padding,
             convolution.stride,
             convolution.dilation,
             convolution.groups,
         )
-        self._weight: Tensor | None = None
 
     def forward(self, pixels: Tensor) -> Tensor:
         operators = torch.ops.mkldnn
-        if self._weight is None:  # In the check at load, and so on one thread.
-            plain = self._plain.contiguous()
+        if not self._weight.is_mkldnn:  # In the check at load, and so on one thread.
+            plain = self._weight.contiguous()
             self._weight = operators._reorder_convolution_weight(
                 plain, *self._geometry, pixels.shape
             )

@@ -61,8 +61,11 @@ class Embedder(Encoder[EmbedParams]):
     def prepare(self, batch: Any, **params: Any) -> list[Tokens]:
         rows, prefix = pretrained.rows_of(batch, "texts"), self._prefix(self.params(params))
         if set(map(type, rows)) <= {str}:
-            return self._tokenizer.encode([prefix + row for row in rows])
-        return [self._tokens(row, prefix) for row in rows]
+            encoded = self._tokenizer.encode([prefix + row for row in rows])
+        else:
+            encoded = [self._tokens(row, prefix) for row in rows]
+        # Some tokenizers add no token to an empty text, which would then pool its neighbour's.
+        return [tokens or Tokens([self._tokenizer.padding]) for tokens in encoded]
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
         asked = self.params(params)

@@ -17,8 +17,8 @@ from batchwell.kinds.pretrained import Tokens
 from batchwell.kinds.tuning import STOCK, Trial, Tuned
 from batchwell.kinds.unpadded import ARCHITECTURES, Unpadded
 
-# For timing: the lengths of sentences from several callers.
-_LENGTHS = (16, 24, 32, 40, 48)
+# For timing: sentences from several callers, of every length from 12 to 48.
+_LENGTHS = [12 + 13 * n % 37 for n in range(37)]
 
 
 class Encoder(Tuned[P]):
@@ -39,8 +39,10 @@ class Encoder(Tuned[P]):
         raise NotImplementedError
 
     def _choose_forward(self, model: Any, probes: list[Tokens], gate: Gate) -> Forward:
+        self._sample = partial(_rows_like, max(probes, key=len))
+
         def work(forward: Forward, tokens: int) -> None:
-            self.outputs(forward, _rows_like(max(probes, key=len), tokens))
+            self.outputs(forward, self._sample(tokens))
 
         probe = partial(self.outputs, batch=probes)
         forward = self._tune(model, Trial(partial(self.runtimes, model), probe, gate, work))
@@ -68,12 +70,15 @@ class Encoder(Tuned[P]):
                 found["onednn-fused"] = unpadded(linears.onednn, fuses=True)
         elif precision != "fp32":
             flash = unpadded(linears.plain, attention.flash)
-            found = {"flash-graphs": lambda: self._graphs(flash()), "flash": flash} | found
+            found = {"flash": lambda: self._graphs(flash())} | found
         return found | stock
 
     def _graphs(self, forward: Forward) -> Forward:
+        def sample(tokens: int) -> Packed:
+            return Packed(self._sample(tokens), self._device)
+
         with transfers.running(self._device):
-            return Graphs(forward, self._device, is_by_row=self._is_classifier)
+            return Graphs(forward, sample, is_by_row=self._is_classifier)
 
     def _stock(self, model: Any, packed: Packed, layers: int | None) -> Tensor:
         inputs = {

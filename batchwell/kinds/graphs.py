@@ -1,14 +1,18 @@
 """Replays a forward pass as a CUDA graph, at the sizes where launching kernels takes longest."""
 
+import logging
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from batchwell.kinds import speeds
+from batchwell.kinds import precision, speeds
 from batchwell.kinds.packed import Packed
+
+logger = logging.getLogger("batchwell")
 
 Forward = Callable[[Packed, int | None], Tensor]
 
@@ -41,19 +45,28 @@ class _Captured(NamedTuple):
 
 
 class Graphs:
-    def __init__(self, forward: Forward, device: torch.device, is_by_row: bool) -> None:
+    """Without any that it could capture, it is the forward pass itself."""
+
+    def __init__(self, forward: Forward, sample: Callable[[int], Packed], is_by_row: bool) -> None:
+        """`sample` makes a micro-batch of so many tokens."""
         self._forward, self._is_by_row = forward, is_by_row
         self._replaying = threading.Lock()
-        self._captured: list[_Captured] = []
-        for size in _SIZES:
-            if not (captured := self._capture(Frame(size, device))):
-                break
-            self._captured.append(captured)
+        self.captured: list[_Captured] = []
+        try:
+            for size in _SIZES:
+                if not (captured := self._capture(size, sample(size * 3 // 4))):
+                    break
+                self.captured.append(captured)
+        except Exception as error:
+            logger.warning("Passed over CUDA graphs: %s", str(error).partition("\n")[0])
 
     def __call__(self, packed: Packed, layers: int | None = None) -> Tensor:
-        captured = next((each for each in self._captured if each.frame.fits(packed)), None)
+        captured = next((each for each in self.captured if each.frame.fits(packed)), None)
         if captured is None or layers is not None:
             return self._forward(packed, layers)
+        return self._replay(captured, packed)
+
+    def _replay(self, captured: _Captured, packed: Packed) -> Tensor:
         with self._replaying:
             captured.frame.load(packed)
             captured.graph.replay()
@@ -62,13 +75,22 @@ class Graphs:
             torch.cuda.current_stream().synchronize()  # The next thread writes to the same frame.
         return outputs
 
-    def _capture(self, frame: Frame) -> _Captured | None:
+    def _capture(self, size: int, sample: Packed) -> _Captured | None:
         """None if the graph would be little faster."""
-        launched_s = _seconds(lambda: self._forward(frame, None))  # Also the warm-up that it needs.
+        frame = Frame(size, sample.ids.device)
+        self._forward(frame, None)  # Libraries set themselves up, which a capture forbids.
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            outputs = self._forward(frame, None)
-        is_faster = _seconds(graph.replay) < launched_s * _WORTHWHILE
-        return _Captured(frame, graph, outputs) if is_faster else None
+            captured = _Captured(frame, graph, self._forward(frame, None))
+        replay, launch = (
+            partial(self._replay, captured, sample),
+            partial(self._forward, sample, None),
+        )
+        if (
+            not precision.VECTORS.error(replay().float(), launch().float())
+            <= precision.VECTORS.limit
+        ):
+            raise RuntimeError(f"at {size} tokens, a replay gives other answers")
+        return captured if _seconds(replay) < _seconds(launch) * _WORTHWHILE else None
 
 
 def _seconds(launch: Callable[[], object]) -> float:

@@ -8,8 +8,8 @@ import fcntl
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import msgspec
@@ -21,6 +21,9 @@ from batchwell.processor import processor_name
 
 Speeds = dict[str, float]
 """Measured together, as those of different days do not compare. What cannot run has 0."""
+
+NO_ROOM = -1.0
+"""The speed of what ran out of memory. That may pass, so its comparison is not kept."""
 
 _MOST_TURNS, _ENOUGH_S = 10, 0.15
 
@@ -36,21 +39,33 @@ def least_seconds(run: Callable[[int], object], is_cpu: bool = False) -> float:
     return min(seconds)
 
 
-@contextmanager
-def remembered(model: Any, device: torch.device) -> Iterator[dict[str, Speeds]]:
-    """What is added is saved. Processes take turns, so replicas choose alike and time in peace."""
-    path = environment.cache() / "speeds" / f"{_digest(model, device)}.json"
-    speeds: dict[str, Speeds] = {}
-    with ExitStack() as stack:
-        with suppress(OSError, msgspec.DecodeError):  # Then this start measures again.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(stack.enter_context(path.with_suffix(".lock").open("w")), fcntl.LOCK_EX)
-            speeds = msgspec.json.decode(path.read_bytes(), type=dict[str, Speeds])
-        known = len(speeds)
-        yield speeds
-        if len(speeds) > known:
-            with suppress(OSError):
-                path.write_bytes(msgspec.json.format(msgspec.json.encode(speeds)))
+class Book:
+    """One model's speeds on one device."""
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._path = environment.cache() / "speeds" / f"{_digest(model, device)}.json"
+        card = os.environ.get("CUDA_VISIBLE_DEVICES", "") if device.type == "cuda" else ""
+        self._lock = self._path.with_name(f"{device.type}{card.replace('/', '-')}.lock")
+
+    def recall(self, comparison: str, measure: Callable[[], Speeds]) -> Speeds:
+        """Processes take turns to measure on a device, so replicas choose alike."""
+        if found := self._read().get(comparison):
+            return found
+        with ExitStack() as stack:
+            with suppress(OSError):  # Then every start measures.
+                self._path.parent.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context(self._lock.open("w")), fcntl.LOCK_EX)
+            found = self._read().get(comparison) or measure()
+            if NO_ROOM not in found.values():
+                with suppress(OSError):
+                    known = msgspec.json.encode(self._read() | {comparison: found})
+                    self._path.write_bytes(msgspec.json.format(known))
+        return found
+
+    def _read(self) -> dict[str, Speeds]:
+        with suppress(OSError, msgspec.DecodeError):
+            return msgspec.json.decode(self._path.read_bytes(), type=dict[str, Speeds])
+        return {}
 
 
 def _digest(model: Any, device: torch.device) -> str:

@@ -88,7 +88,7 @@ class Calls:
         except Exception as error:
             if _says(error, _DEVICE_FAULT) and not is_out_of_memory(error):
                 # CUDA refuses every later call in this process.
-                self._pipe.send(Broke(number, describe(error)))
+                self._pipe.send(Broke(describe(error)))
                 exit_now(1)
             self._pipe.send(Ended(number, 0, 0.0))
             raise

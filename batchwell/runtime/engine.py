@@ -25,7 +25,7 @@ from batchwell.runtime.cores import Share
 from batchwell.runtime.model import Model, OutputError, describe
 from batchwell.runtime.protocol import Done, Failed, Message, Pipe, Returned, Run, Shrunk
 from batchwell.runtime.scheduler import Lane, Numbers, Scheduler
-from batchwell.runtime.work import MicroBatch, Work, halves, padded_cost
+from batchwell.runtime.work import MicroBatch, Work, cost, halves
 from batchwell.wire import RowError
 
 _PREPARE_THREADS = min(8, os.cpu_count() or 1)
@@ -44,6 +44,7 @@ class Engine:
         self._preparers = {lane: ThreadPoolExecutor(_PREPARE_THREADS) for lane in Lane}
         self._finisher = ThreadPoolExecutor(1)
         self._cores = model.cores
+        self._is_draining = False
         # They are closed on the model's thread, as they ran there.
         self._ended_streams: list[Generator[bytes, None, None]] = []
 
@@ -51,6 +52,9 @@ class Engine:
         with self._has_rows:
             self._cores.threads = run.threads or self._calls.own_threads
             work = self._works[run.ticket] = Work(run, errors=list(run.errors))
+            if self._is_draining:  # The two messages have crossed.
+                self._close(work, Returned(run.ticket))
+                return
         if self._model.is_quick_to_prepare:
             self._guarded(work, self._admit, body)
         else:
@@ -70,6 +74,7 @@ class Engine:
     def drain(self) -> None:
         """Hand back the work that the model has not begun."""
         with self._has_rows:
+            self._is_draining = True
             for work in [work for work in self._works.values() if not work.has_started]:
                 self._close(work, Returned(work.run.ticket))
 
@@ -194,7 +199,7 @@ class Engine:
                 return [0] if is_too_large else []
         # Outside the handler, whose traceback would keep the failed call's tensors alive.
         sizes = [size for half in halves(micro_batch) for size in self._run(half)]
-        return [*sizes, padded_cost(micro_batch)] if is_too_large else sizes
+        return [*sizes, cost(micro_batch, self._model.budget.is_padded)] if is_too_large else sizes
 
     def _take_turn(self, work: Work) -> None:
         if (spent := self._calls.stream(work, work.credit)) is None:

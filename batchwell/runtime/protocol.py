@@ -97,7 +97,6 @@ class Ended(_Message, frozen=True):
 class Broke(_Message, frozen=True):
     """A call has left the device unusable."""
 
-    number: int
     cause: str
 
 

@@ -59,6 +59,6 @@ def halves(micro_batch: MicroBatch) -> list[MicroBatch]:
     return [[(work, half)] for half in np.array_split(np.sort(rows), 2)]
 
 
-def padded_cost(micro_batch: MicroBatch) -> int:
+def cost(micro_batch: MicroBatch, is_padded: bool) -> int:
     costs = np.concatenate([work.costs[rows] for work, rows in micro_batch])
-    return len(costs) * max(int(costs.max()), 1)
+    return len(costs) * max(int(costs.max()), 1) if is_padded else int(costs.sum())
