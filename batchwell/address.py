@@ -1,15 +1,17 @@
 """A Redis URL, read once. redis-py, kombu and Flower each read them differently."""
 
+import os
 import re
 import ssl
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from batchwell.environment import variable
 from batchwell.errors import ConfigError, suggest
 
 DEFAULT_URL = "redis://127.0.0.1:6379/0"
@@ -149,3 +151,22 @@ def _check(scheme: str, options: dict[str, str]) -> None:
         raise ConfigError("In the Redis URL, prefix takes letters, digits, '_', '.', ':' and '-'.")
     if scheme == "sentinel" and "master_name" not in options:
         raise ConfigError("A sentinel:// URL ends with the master's name: ?master_name=mymaster.")
+
+
+class Addresses(NamedTuple):
+    broker: Address
+    results: Address
+
+
+def configured_redis_url() -> str | None:
+    return variable("REDIS_URL") or os.environ.get("CELERY_BROKER_URL") or None
+
+
+def addresses(url: str | None = None) -> Addresses:
+    broker = url or configured_redis_url() or DEFAULT_URL
+    # Celery's pair of variables may belong to the application's own Celery app.
+    is_our_pair = (os.environ.get("CELERY_BROKER_URL") or broker) == broker
+    results = os.environ.get("CELERY_RESULT_BACKEND") if is_our_pair else None
+    if results and not results.startswith(SCHEMES) and (url or variable("REDIS_URL")):
+        results = None
+    return Addresses(Address.parse(broker), Address.parse(results or broker))

@@ -1,11 +1,9 @@
-"""Everything that Batchwell reads from environment variables."""
+"""Batchwell's own environment variables."""
 
 import difflib
 import os
 from pathlib import Path
-from typing import NamedTuple
 
-from batchwell.address import DEFAULT_URL, SCHEMES, Address
 from batchwell.errors import ConfigError
 
 _PREFIX = "BATCHWELL_"
@@ -13,11 +11,6 @@ _NAMES = ("CACHE", "CONFIG", "DEVICE", "MODEL_KEY", "MODEL_KEY_FILE", "REDIS_URL
 
 ONLY_MODEL = "_BATCHWELL_ONLY_MODEL"
 """How `batchwell run` tells its private workers what to load. It is not for users."""
-
-
-class Addresses(NamedTuple):
-    broker: Address
-    results: Address
 
 
 def variable(name: str) -> str | None:
@@ -41,17 +34,3 @@ def cache() -> Path:
     """For what may be worked out again."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "batchwell")
     return Path(os.path.expanduser(variable("CACHE") or usual))  # noqa: PTH111  There may be no home.
-
-
-def configured_redis_url() -> str | None:
-    return variable("REDIS_URL") or os.environ.get("CELERY_BROKER_URL") or None
-
-
-def addresses(url: str | None = None) -> Addresses:
-    broker = url or configured_redis_url() or DEFAULT_URL
-    # Celery's pair of variables may belong to the application's own Celery app.
-    is_our_pair = (os.environ.get("CELERY_BROKER_URL") or broker) == broker
-    results = os.environ.get("CELERY_RESULT_BACKEND") if is_our_pair else None
-    if results and not results.startswith(SCHEMES) and (url or variable("REDIS_URL")):
-        results = None
-    return Addresses(Address.parse(broker), Address.parse(results or broker))

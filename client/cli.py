@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
-from batchwell import __version__, environment
+from batchwell import __version__, address
 from batchwell.address import DEFAULT_URL, Address
 from batchwell.broker.app import App
 from batchwell.errors import BatchwellError, ConfigError
@@ -72,7 +72,7 @@ def up(
     flower: Annotated[bool, typer.Option(help="Start Flower.")] = True,
 ) -> None:
     """Start Redis if none is configured, a worker for each GPU, and Flower. Ctrl-C stops all."""
-    url = environment.configured_redis_url()
+    url = address.configured_redis_url()
     if url and redis_port:
         raise ConfigError("--redis-port is for a private Redis, and one is configured already.")
     redis_port = 0 if url else _port(redis_port, _REDIS_PORT)

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from batchwell import Client, JobReport, environment
+from batchwell import Client, JobReport, address
 from batchwell.errors import BatchwellError, RedisUnavailableError
 from client import private, progress, terminal
 
@@ -55,7 +55,7 @@ def _found() -> list[tuple[str | None, JobReport]]:
         with Client() as client:
             found += [(None, report) for report in client.jobs()]
     except RedisUnavailableError:
-        if environment.configured_redis_url():
+        if address.configured_redis_url():
             raise
     return list({report.id: (url, report) for url, report in found}.values())
 

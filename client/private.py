@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from batchwell import environment
+from batchwell import address
 from batchwell.broker.app import App
 from batchwell.errors import RedisUnavailableError
 from client import children
@@ -21,7 +21,7 @@ _PREFIX, _SUFFIX = "batchwell-", ".url"
 
 def is_needed() -> bool:
     """Workers at the default address count as configured: `batchwell up` puts them there."""
-    if environment.configured_redis_url():
+    if address.configured_redis_url():
         return False
     with suppress(RedisUnavailableError), App("batchwell") as app, app.link.reaching():
         return not app.link.router.cluster().workers

@@ -1,19 +1,28 @@
 """A model loaded as a predictor process loads it, but in the test's own."""
 
+from unittest import mock
+
 import msgspec
 import numpy as np
 
 from batchwell import batches
+from batchwell.kinds import speeds
 from batchwell.runtime.model import Model
 from batchwell.runtime.protocol import Load
 from batchwell.settings import ModelSettings
+
+
+def untimed():
+    """A kind then takes its first runtime that is right, whatever else the machine is doing."""
+    return mock.patch.object(speeds.Book, "recall", return_value={"256": 1.0})
 
 
 class Loaded:
     def __init__(self, kind, source, **settings):
         source = list(map(str, source)) if isinstance(source, list) else str(source)
         settings = msgspec.convert({"kind": kind, "source": source, **settings}, ModelSettings)
-        self.model = Model(Load("it", settings, "cpu", "."))
+        with untimed():
+            self.model = Model(Load("it", settings, "cpu", "."))
         self.model.warm()
 
     def __call__(self, batch, **params):

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from loaded import untimed
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
@@ -31,7 +32,8 @@ def embed(folder, texts=TEXTS, precision="fp32"):
     embedder = Embedder(
         ModelSettings(kind="embed", source=str(folder), precision=precision), folder
     )
-    embedder.load("cpu")
+    with untimed():
+        embedder.load("cpu")
     return embedder.predict(embedder.prepare(texts))
 
 
@@ -59,6 +61,7 @@ def test_the_main_job_needs_no_config(site, reference):
         vectors = site.client.infer(rows, timeout=120)
         assert (vectors.shape, vectors.dtype) == ((len(rows), 384), np.float32)
         assert lowest_cosine(vectors, reference.encode(list(rows))) >= 0.999
+    assert "Batch tokens" in site.run("batchwell", "status").stdout
     assert site.client.infer([], timeout=60).shape == (0, 384)
     with pytest.raises(InputError, match="row 1: it takes text, not NoneType"):
         site.client.infer(["text", None], timeout=60)

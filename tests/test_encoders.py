@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from batchwell import ModelLoadError
-from batchwell.kinds import attention, linears, precision, tuning, unpadded
+from batchwell.kinds import attention, convolutions, linears, precision, tuning, unpadded
 from batchwell.kinds.graphs import Frame
 from batchwell.kinds.packed import Packed
 from batchwell.kinds.pretrained import Tokens
@@ -53,6 +53,24 @@ def test_packed_rows_get_the_states_and_logits_that_each_gets_alone(architecture
         found = Unpadded(model, linears.plain, attention.by_runs)(Packed(batch, CPU, True))
         expected = torch.vstack([alone(model, row) for row in batch])
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fuses", [False, True])
+def test_onednn_gives_the_same_states(fuses):
+    model, batch = small("bert"), rows(9, 5)
+    found = Unpadded(model, linears.onednn, attention.by_runs, fuses)(Packed(batch, CPU, True))
+    expected = torch.vstack([alone(model, row) for row in batch])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_network_with_folded_norms_and_laid_out_weights_gives_the_same_logits():
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1])
+    model, pixels = transformers.ResNetForImageClassification(config), torch.randn(3, 3, 32, 32)
+    model(pixels)  # In training, which gives the norms something to fold.
+    expected = model.eval()(pixels).logits
+    convolutions.for_onednn(convolutions.fold_norms(model))
+    assert not {torch.nn.Conv2d, torch.nn.BatchNorm2d} & set(map(type, model.modules()))
+    torch.testing.assert_close(model(pixels).logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def by_offsets(projected, packed):

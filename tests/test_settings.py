@@ -1,6 +1,6 @@
 import pytest
 
-from batchwell import ConfigError, environment, settings
+from batchwell import ConfigError, address, environment, settings
 
 MINE = '[models.mine]\npredictor = "my_model:Scorer"\n'
 
@@ -56,10 +56,10 @@ def test_a_misspelt_variable_is_named_and_kubernetes_own_are_not(monkeypatch):
     assert environment.variable("CONFIG") is None
     monkeypatch.setenv("BATCHWELL_REDIS_URI", "redis://redis")
     with pytest.raises(ConfigError, match="Did you mean BATCHWELL_REDIS_URL"):
-        environment.addresses()
+        address.addresses()
 
 
 def test_a_bad_url_is_refused_without_its_password():
     with pytest.raises(ConfigError, match="Redis URL cannot be read") as caught:
-        environment.addresses("amqp://me:hunter2@broker//")
+        address.addresses("amqp://me:hunter2@broker//")
     assert "hunter2" not in str(caught.value)

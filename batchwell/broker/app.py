@@ -9,7 +9,7 @@ from celery import Celery
 from kombu import serialization
 from redis import RedisError
 
-from batchwell import environment, wire
+from batchwell import address, wire
 from batchwell.broker import names
 from batchwell.broker.envelopes import Outbox
 from batchwell.broker.link import Link
@@ -67,8 +67,8 @@ class App(Celery):
         super().__init__(main, set_as_current=False, changes=_celery_settings(), **options)
 
     @cached_property
-    def addresses(self) -> environment.Addresses:
-        found = environment.addresses(self._url)
+    def addresses(self) -> address.Addresses:
+        found = address.addresses(self._url)
         # Flower reads these too, for a connection of its own.
         self.conf.broker_use_ssl = found.broker.tls or None
         self.conf.broker_transport_options = (

@@ -26,22 +26,31 @@ def main() -> NoReturn:
     load, _ = pipe.receive()
     assert isinstance(load, Load)
     try:
-        model = Model(load)
-        model.warm()
+        model = _loaded(load)
     except BaseException as error:
         if not isinstance(error, BatchwellError):
             traceback.print_exc()
         pipe.send(Failed(None, ModelLoadError.__name__, describe(error)))
         exit_now(1)
-    gc.collect()
-    gc.freeze()  # Walking torch's objects again would stop every call for a tenth of a second.
-    reuse_freed_memory()
     engine = Engine(model, pipe)
     pipe.send(model.ready())
     threading.Thread(target=_receive, args=(pipe, engine), daemon=True).start()
     for number in range(1, model.cores.most_at_once):
         threading.Thread(target=_serve, args=(engine, number), daemon=True).start()
     _serve(engine, 0)
+
+
+def _loaded(load: Load) -> Model:
+    """Python would walk torch's objects again and again, and stop every call while it did."""
+    usual = gc.get_threshold()
+    gc.set_threshold(100_000)
+    model = Model(load)
+    model.warm()
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(*usual)
+    reuse_freed_memory()
+    return model
 
 
 def _serve(engine: Engine, number: int) -> NoReturn:
