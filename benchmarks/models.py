@@ -69,7 +69,7 @@ def images(bench: Bench) -> Lines:
         bench.folder / "out.jsonl",
     )
     folder.mkdir(exist_ok=True)
-    for number, jpeg in enumerate(inputs.jpegs(bench.rows // 4)):
+    for number, jpeg in enumerate(inputs.jpegs(bench.rows // 8)):
         (folder / f"{number:06}.jpg").write_bytes(jpeg)
     paths = sorted(map(str, folder.iterdir()))
     pipeline = transformers.pipeline("image-classification", source, top_k=1)
