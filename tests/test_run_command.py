@@ -12,7 +12,7 @@ import pytest
 from harness import FILE_MODELS, is_gone, until
 from rows import committed, json_lines, numbered, vectors
 
-from batchwell import environment
+from batchwell import address
 from client import children, private
 
 RUN = ("batchwell", "run", "in.csv", "-o", "out.jsonl")
@@ -56,7 +56,7 @@ def test_a_configured_cluster_that_is_unreachable_is_an_error(site):
 def test_a_cluster_is_private_unless_one_is_configured_or_at_the_default_address(site, monkeypatch):
     assert not private.is_needed()
     monkeypatch.delenv("BATCHWELL_REDIS_URL")
-    with mock.patch.object(environment, "DEFAULT_URL", site.url):
+    with mock.patch.object(address, "DEFAULT_URL", site.url):
         assert private.is_needed()
         site.worker()
         assert not private.is_needed()
