@@ -2,12 +2,14 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 from harness import column, new_site, until
 
 from batchwell import Client, InputError, PredictorError, ResultTimeoutError, WireError, batches
+from batchwell.store.payloads import Payloads
 
 CALLERS = 24
 
@@ -155,6 +157,14 @@ def test_a_job_that_is_waited_for_in_turns_is_whole_and_in_order(site):
 
     assert column(until(outputs)) == column(job.get(60)) == rows
     job.forget()
+
+
+def test_a_caller_who_dies_while_forgetting_a_job_leaves_no_rows(site):
+    job = site.client.submit(list(range(600)), "echo")
+    job.get(60)
+    with mock.patch.object(Payloads, "free", side_effect=SystemExit), pytest.raises(SystemExit):
+        job.forget()
+    assert site.keys() == []
 
 
 @pytest.mark.parametrize(

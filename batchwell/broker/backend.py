@@ -123,9 +123,7 @@ class ResultBackend(CanvasBackend):
             found = link.records.delete(task_id, b"" if link.separate_results else key)
             if meta := self.decode(stored or found.result):
                 link.payloads.free(names_in(meta["result"]))
-                return
-            link.payloads.free(receipt.outputs.name for receipt in found.receipts)
-            if found.order:
+            elif found.order:
                 self.free(task_id, found.order)
 
     def discard(self, id: str) -> None:

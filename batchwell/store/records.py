@@ -132,7 +132,7 @@ _DELETE = """
 local result = ARGV[2] ~= '' and redis.call('GETDEL', ARGV[2])
 redis.call('UNLINK', key('batchwell:stream:' .. ARGV[1]))
 redis.call('SREM', jobs, ARGV[1])
-if not get('label') then return {result, false, {}} end
+if not get('label') then return {result, false} end
 local order = get('order')
 release(spare())
 -- What follows the work in a user's chain has yet to hear that it will not come.
@@ -140,12 +140,15 @@ if get('sent') and not get('end') then
     give_back(get('label') .. ':later')
     queue_spare()
 end
-local receipts = {}
+-- In the same step: if the caller died next, nothing would be left to name them.
+local function free(name) redis.call('UNLINK', key('batchwell:payload:' .. name)) end
 for _, field in ipairs(redis.call('HKEYS', record)) do
-    if string.sub(field, 1, 6) == 'chunk:' then table.insert(receipts, get(field)) end
+    if string.sub(field, 1, 6) == 'chunk:' then free(cjson.decode(get(field)).outputs[1]) end
 end
+local label = get('label')
+for chunk = 0, (cjson.decode(order).chunks or 0) - 1 do free(label .. ':' .. chunk) end
 redis.call('UNLINK', key(BACKLOG .. get('label')), record)
-return {result, order, receipts}
+return {result, order}
 """
 
 
@@ -206,7 +209,6 @@ class Deleted(NamedTuple):
     result: bytes | None
     order: Order | None
     """If there was no result."""
-    receipts: list[Receipt]
 
 
 class Posting(NamedTuple):
@@ -307,10 +309,9 @@ class Records:
         self._queue_spare(id, label)
 
     def delete(self, id: str, result_key: bytes = b"") -> Deleted:
-        """With any stream's pieces, and the result if its key is on this server."""
-        result, order, receipts = self._delete(id, result_key)
-        receipts = [msgspec.json.decode(raw, type=Receipt) for raw in receipts]
-        return Deleted(result, None if result or not order else _order(order), receipts)
+        """With a job's payloads, a stream's pieces, and the result if it is on this server."""
+        result, order = self._delete(id, result_key)
+        return Deleted(result, None if result or not order else _order(order))
 
     def _key(self, id: str) -> str:
         return self._server.key(f"batchwell:record:{id}")
