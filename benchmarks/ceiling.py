@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from batchwell.kinds import linears
+from batchwell.kinds.precision import DTYPES
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _SECONDS = 0.3
 
 
@@ -27,7 +27,7 @@ def operations_per_s(device: str, precision: str) -> float:
     """The best of torch's and oneDNN's multiplies, on all cores together and on each by itself."""
     cores, found = torch.get_num_threads(), []
     size = 768 if device == "cpu" else 8192
-    square = torch.randn(size, size).to(device, _DTYPES.get(precision, torch.float32))
+    square = torch.randn(size, size).to(device, DTYPES[precision])
     for linear in (linears.plain, linears.onednn) if device == "cpu" else (linears.plain,):
         for calls in {1, cores} if device == "cpu" else {1}:
             with suppress(RuntimeError, AttributeError), ThreadPoolExecutor(calls) as pool:

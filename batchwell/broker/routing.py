@@ -46,8 +46,7 @@ class Cluster:
     def resolve(self, model: str | None, pinned: str | None) -> str:
         """The model's name, checked against what the workers are configured with."""
         there = self.queues.get(pinned or "", [])
-        defaults = (worker.default_model for worker in there or self.workers)
-        model = next(filter(None, defaults), None) if model is None else model
+        model = self._default_model(pinned) if model is None else model
         if model is None:
             raise UnknownModelError(
                 "Name a model, or set default_model in the workers' config. "
@@ -91,8 +90,7 @@ class Cluster:
 
     def capacity(self, model: str | None, queue: str | None) -> tuple[int, int]:
         """The replicas of a model or of the default one, and the most rows that calls may share."""
-        defaults = (w.default_model for w in self.queues.get(queue or "", self.workers))
-        model = model or next(filter(None, defaults), "")
+        model = model or self._default_model(queue) or ""
         shared = min((served.shared_rows for served in self.serving(model, queue)), default=0)
         return self.replicas(model, queue), min(shared, self.chunk_rows.get(model, 0))
 
@@ -108,6 +106,10 @@ class Cluster:
         """The best worker's seconds a row. One that has not run the model gets it, and is tried."""
         served = (w.models[model].seconds_per_row for w in self.workers if model in w.models)
         return min(filter(None, served), default=UNMEASURED_S_PER_ROW)
+
+    def _default_model(self, pinned: str | None) -> str | None:
+        workers = self.queues.get(pinned or "", self.workers)
+        return next(filter(None, (worker.default_model for worker in workers)), None)
 
 
 def not_served(model: str | None, queue: str) -> InputError:

@@ -9,7 +9,12 @@ import torch
 from torch import Tensor
 
 # At int8 only the dense layers' products have 8 bits.
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "int8": torch.float32,
+}
 
 
 class Gate(NamedTuple):
@@ -37,4 +42,4 @@ def fast_precisions(device: torch.device) -> list[str]:
 def copy_at(model: Any, precision: str, device: torch.device) -> Any:
     """Weights that need no change are shared with `model`, and no other is held twice."""
     shared = {id(each): copy.copy(each) for each in chain(model.parameters(), model.buffers())}
-    return copy.deepcopy(model, shared).to(device, _DTYPES.get(precision, torch.float32))
+    return copy.deepcopy(model, shared).to(device, DTYPES[precision])
