@@ -17,6 +17,7 @@ test: WHICH = -m "not slow"
 test test-all: setup
 	-@scripts/ensure-program docker-compose
 	-@scripts/ensure-program valkey-server
+	-@scripts/ensure-program chromium
 	-@scripts/ensure-program minio minio-server
 	$(BIN)/python -m compileall -q batchwell client tasks worker_config
 	$(BIN)/pytest --numprocesses 4 --dist loadfile $(WHICH)
