@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import Any, Self
@@ -14,9 +14,10 @@ from batchwell import batches
 from batchwell.broker import dispatch, job_list, streaming
 from batchwell.broker.app import App
 from batchwell.broker.sharing import Call, GoAlone, Sharing
+from batchwell.broker.streaming import Patience
 from batchwell.broker.waiting import Wait, outputs_of
 from batchwell.broker.watch import Watch
-from batchwell.errors import ConfigError
+from batchwell.errors import BatchwellError, ConfigError
 from batchwell.store.records import Progress
 from batchwell.store.reports import JobReport
 
@@ -47,12 +48,15 @@ class Job:
 
     def chunks(self, timeout: float | None = None) -> Iterator[tuple[int, Any]]:
         """Each chunk's first row and its outputs, in order, as soon as it is done."""
+        return self._chunks(Patience(timeout))
+
+    def _chunks(self, patience: Patience) -> Iterator[tuple[int, Any]]:
         is_yielded = False
-        for chunk in streaming.chunks(self._app, self._watch, timeout):
+        for chunk in streaming.chunks(self._app, self._watch, patience):
             is_yielded = True
             yield chunk
         if not is_yielded or self.progress().state != "done":
-            yield 0, self.get(timeout)
+            yield 0, self.get(patience.timeout)
 
     def cancel(self) -> bool:
         """Stop the work and free its rows. False if it had succeeded or failed already."""
@@ -118,13 +122,11 @@ class Client:
                     if seat.answer.done():
                         return sharing.outputs(seat)
                     return await asyncio.to_thread(sharing.outputs, seat)
-            job = await asyncio.to_thread(
-                self.submit, batch, model, params, queue=queue, partial=partial
-            )
+            job = await self.asubmit(batch, model, params, queue=queue, partial=partial)
             return seat.learn(await job.aget(seat.time_left))
         finally:
             if unwanted := sharing.leave(seat) or (job and job.id):
-                await asyncio.to_thread(self._app.backend.discard, unwanted)
+                await asyncio.shield(asyncio.to_thread(self._app.backend.discard, unwanted))
 
     def submit(
         self,
@@ -140,6 +142,20 @@ class Client:
         id = dispatch.send(self._app, batch, model, params, partial, queue=queue, expires=expires)
         return Job(self._app, id)
 
+    async def asubmit(
+        self, batch: Any, model: str | None = None, params: _Params = None, **options: Any
+    ) -> Job:
+        """If it is cancelled, nothing stays in Redis."""
+        sending = asyncio.ensure_future(
+            asyncio.to_thread(self.submit, batch, model, params, **options)
+        )
+        try:
+            return await asyncio.shield(sending)
+        except asyncio.CancelledError:
+            with suppress(BatchwellError):  # Its thread goes on sending.
+                await asyncio.to_thread(self._app.backend.discard, (await sending).id)
+            raise
+
     def stream(
         self,
         batch: Any,
@@ -153,22 +169,49 @@ class Client:
 
         From a predictor with no `stream`, each row's output is its one piece.
         """
-        app, batch = self._app, batches.as_batch(batch)
-        served, size = streaming.served(app, model, queue, timeout)
+        return self._stream(Call(batch, model, params, queue, False, timeout), Patience(timeout))
+
+    async def astream(
+        self,
+        batch: Any,
+        model: str | None = None,
+        params: _Params = None,
+        *,
+        timeout: float | None = None,
+        queue: str | None = None,
+    ) -> AsyncGenerator[tuple[int, Any], None]:
+        patience, loop = Patience(timeout), asyncio.get_running_loop()
+        pieces = self._stream(Call(batch, model, params, queue, False, timeout), patience)
+        # Its own, as it is held for as long as the model is silent.
+        thread = futures.ThreadPoolExecutor(1)
+        try:
+            while piece := await loop.run_in_executor(thread, next, pieces, None):
+                yield piece
+        finally:
+            patience.give_up()
+            thread.submit(pieces.close)
+            thread.shutdown(wait=False)
+
+    def _stream(self, call: Call, patience: Patience) -> Generator[tuple[int, Any], None, None]:
+        app, batch = self._app, batches.as_batch(call.batch)
+        model, params, queue = call.model, call.params, call.queue
+        patience.renew()
+        served, size = streaming.served(app, model, queue, patience)
         if not served.streams:
             with _discarding(self.submit(batch, model, params, queue=queue)) as job:
-                for first_row, outputs in job.chunks(timeout):
+                for first_row, outputs in job._chunks(patience):
                     yield from enumerate(batches.rows(outputs), first_row)
             return
         for number, rows in enumerate(batches.split(batch, size)):
             id = dispatch.send(app, rows, model, params, queue=queue, is_stream=True)
             with _discarding(Job(app, id)) as job:
-                for row, piece in streaming.pieces(app, job._watch, timeout):
+                for row, piece in streaming.pieces(app, job._watch, patience):
                     yield number * size + row, piece
 
     def signature(self, model: str | None = None, timeout: float | None = None) -> Any:
         """An exported model's inputs and outputs, as a dict. None for any other model."""
-        return msgspec.to_builtins(streaming.served(self._app, model, None, timeout)[0].signature)
+        served, _ = streaming.served(self._app, model, None, Patience(timeout))
+        return msgspec.to_builtins(served.signature)
 
     def job(self, id: str) -> Job:
         """The job under an id from `submit` or `infer.delay`."""

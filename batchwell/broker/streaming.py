@@ -22,23 +22,27 @@ _READ_S, _LAST_WORD_S = 0.2, 2.0
 _LOOK_EVERY_S = 0.05
 
 
-class _Patience:
+class Patience:
     """For the next piece or chunk."""
 
     def __init__(self, timeout: float | None) -> None:
-        self._timeout = timeout
+        self.timeout = timeout
         self.renew()
 
     def renew(self) -> None:
         self._since = self._reached = time.monotonic()
 
+    def give_up(self) -> None:
+        """From any thread."""
+        self.timeout = 0
+
     def check(self, app: App, watch: Watch | None, model: str | None = None) -> None:
-        if time.monotonic() - self._since > (math.inf if self._timeout is None else self._timeout):
+        if time.monotonic() - self._since > (math.inf if self.timeout is None else self.timeout):
             with app.link.reaching():
                 cause = (
                     watch.waiting_for() if watch else f"No worker has {model or 'a model'} ready."
                 )
-            raise ResultTimeoutError(f"Nothing came for {self._timeout:.3g} s. {cause}")
+            raise ResultTimeoutError(f"Nothing came for {self.timeout:.3g} s. {cause}")
         try:
             with app.link.reaching():
                 app.link.redis.ping()
@@ -49,10 +53,9 @@ class _Patience:
 
 
 def served(
-    app: App, model: str | None, queue: str | None, timeout: float | None
+    app: App, model: str | None, queue: str | None, patience: Patience
 ) -> tuple[ServedModel, int]:
     """What a worker says of the model, once one has it ready; and its chunk_rows."""
-    patience = _Patience(timeout)
     while True:
         with app.link.reaching():
             cluster = app.link.router.cluster()
@@ -63,9 +66,10 @@ def served(
         time.sleep(_LOOK_EVERY_S)
 
 
-def pieces(app: App, watch: Watch, timeout: float | None) -> Iterator[tuple[int, Any]]:
+def pieces(app: App, watch: Watch, patience: Patience) -> Iterator[tuple[int, Any]]:
     """Ends at the worker's marker, or with the error that is stored under the id."""
-    patience, position, outcome = _Patience(timeout), 0, None
+    position, outcome = 0, None
+    patience.renew()
     while (entries := _read(app, watch.id, position)) != [] or outcome is None:
         for weight, piece in entries or ():
             if weight != (position := position + wire.weight(piece)):
@@ -98,10 +102,10 @@ def _lost(id: str) -> LostError:
     return LostError(f"Pieces of {id} are gone from Redis. Send the batch again.")
 
 
-def chunks(app: App, watch: Watch, timeout: float | None) -> Iterator[tuple[int, Any]]:
+def chunks(app: App, watch: Watch, patience: Patience) -> Iterator[tuple[int, Any]]:
     """Each chunk's first row and its outputs. Ends early if only `get` can tell the rest."""
-    link, patience = app.link, _Patience(timeout)
-    index = first_row = 0
+    link, index, first_row = app.link, 0, 0
+    patience.renew()
     while True:
         outputs = receipt = None
         with suppress(RedisUnavailableError), link.reaching():
