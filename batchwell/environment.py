@@ -7,7 +7,7 @@ from pathlib import Path
 from batchwell.errors import ConfigError
 
 _PREFIX = "BATCHWELL_"
-_NAMES = ("CACHE", "CONFIG", "DEVICE", "MODEL_KEY", "MODEL_KEY_FILE", "REDIS_URL")
+_NAMES = ("API_KEY", "CACHE", "CONFIG", "DEVICE", "MODEL_KEY", "MODEL_KEY_FILE", "REDIS_URL")
 
 ONLY_MODEL = "_BATCHWELL_ONLY_MODEL"
 """How `batchwell run` tells its private workers what to load. It is not for users."""

@@ -1,4 +1,4 @@
-"""The names, dtypes and shapes of an exported model's inputs and outputs."""
+"""The names, dtypes and shapes of a model's inputs and outputs."""
 
 import msgspec
 
@@ -14,3 +14,11 @@ class Signature(msgspec.Struct):
     inputs: list[Tensor]
     outputs: list[Tensor]
     provider: str | None = None
+
+
+class Sketch(msgspec.Struct):
+    """What stands in for a signature: the tensors that the model's example went in and out as."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    takes_array: bool = False

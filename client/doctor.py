@@ -11,7 +11,7 @@ from batchwell.broker import names
 from batchwell.broker.app import App
 from batchwell.errors import BatchwellError, RedisUnavailableError
 from batchwell.processor import processor_name
-from client import local, status
+from client import local, waiting
 from worker_config import devices
 from worker_config.host import versions
 
@@ -110,6 +110,6 @@ def _workers(app: App) -> Iterator[Finding]:
         read.update([names.FILES] if worker.runs_files else [])
         read.update(names.request_queues(worker.queue, worker.models))
         read.update(q for model in worker.models for q in names.bulk_queues(worker.queue, model))
-    for queue, depth in status.queue_depths(app, workers).items():
-        if queue not in read:
+    for queue, _, depth, _ in waiting.survey(app, workers):
+        if depth and queue not in read:
             yield Finding("warning", f"No worker reads {queue}, where {depth:,} messages wait.")

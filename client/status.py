@@ -5,14 +5,11 @@ from typing import Any
 import msgspec
 from rich.console import Console
 
-from batchwell.broker import names
 from batchwell.broker.app import App
-from batchwell.store.presence import WorkerReport
-from client import terminal
+from batchwell.store.presence import ServedModel
+from client import terminal, waiting
 from worker_config.host import versions
 
-# Work may be pinned to a queue that has no worker, and finding all lists would scan the database.
-_LIKELY_QUEUES = ["cpu", *(f"gpu{number}" for number in range(16))]
 _WORKER_KEYS: tuple[str, ...] = (
     "name",
     "queue",
@@ -30,34 +27,23 @@ def collect(app: App) -> dict[str, Any]:
     """What `--json` prints. Its keys are public."""
     with app.link.reaching():
         workers = app.link.router.cluster().workers
-        queues = queue_depths(app, workers)
+        queues = waiting.survey(app, workers)
+    served = {worker.queue for worker in workers}
     return {
         "redis": str(app.addresses.broker),
         "versions": versions(),
         "workers": [
             {key: getattr(worker, key) for key in _WORKER_KEYS}
-            | {"models": msgspec.to_builtins(worker.models)}
+            | {"models": {name: _public(model) for name, model in worker.models.items()}}
             for worker in workers
         ],
-        "queues": queues,
+        "queues": {q.name: q.depth for q in queues if q.depth or q.name in served},
     }
 
 
-def queue_depths(app: App, workers: list[WorkerReport]) -> dict[str, int]:
-    """Each live worker's queue, and any other in which messages wait."""
-    served = sorted({worker.queue for worker in workers})
-    devices = list(dict.fromkeys(served + _LIKELY_QUEUES))
-    models = sorted({model for worker in workers for model in worker.chunk_rows})
-    queues = [
-        *devices,
-        names.INBOX,
-        names.FILES,
-        names.USER_TASKS,
-        *map(names.request_queue, models),
-    ]
-    bulk = [names.bulk_queue(model, pinned) for model in models for pinned in (None, *devices)]
-    depths = app.link.queues.depths(queues, bulk)
-    return {queue: depth for queue, depth in depths.items() if depth or queue in served}
+def _public(model: ServedModel) -> dict[str, Any]:
+    found = msgspec.to_builtins(model)
+    return {key: value for key, value in found.items() if key not in ("sketch", "usage")}
 
 
 def show(status: dict[str, Any], console: Console) -> None:

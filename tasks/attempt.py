@@ -13,7 +13,7 @@ from batchwell.broker.watch import overdue
 from batchwell.errors import BatchwellError, LostError, WireError
 from batchwell.runtime.scheduler import Lane
 from batchwell.store import pins
-from batchwell.store.queues import LABEL_HEADER
+from batchwell.store.queues import LABEL_HEADER, SENT_HEADER
 from batchwell.store.records import Disowned, Order, Record
 from batchwell.store.streams import END
 from batchwell.wire import Parcel
@@ -33,6 +33,7 @@ class Attempt:
         self.id: str = headers.get(ID_HEADER, request.id)
         self.label: str | None = headers.get(LABEL_HEADER)
         """None if the sender had none of Batchwell's code, and so wrote no record."""
+        self._sent: str | None = headers.get(SENT_HEADER)
         self.lease: str = self._properties.get("lease", "")
         self.tag: str = self._properties.get("delivery_tag", "")
 
@@ -69,7 +70,6 @@ class Attempt:
         admission.require_size(host.settings, rows=rows.rows, size=rows.size)
         if len(rows.parts) != 1:
             raise WireError("A message is damaged: its rows are not in one part.")
-        left_s = order.deadline and order.deadline - self._link.router.now()
         owner = (order.owner or pins.of_job(self.id)) if order.chunks else None
         shelf = host.shelves[order.model]
         pin = self._link.pins.settle(owner, order.model, shelf.current.revision) if owner else None
@@ -88,16 +88,23 @@ class Attempt:
             self._link.payloads.read(rows.parts[0]),
             order.partial,
             order.is_section,
-            None if left_s is None else time.monotonic() + left_s,
+            self._by_own_clock(order.deadline),
             self.check,
             owner,
             pin,
             sink,
+            self._by_own_clock(self._sent),
         )
         outputs = host.run(version, work)
         if sink:
             sink.put([END])
         return outputs
+
+    def _by_own_clock(self, moment: float | str | None) -> float | None:
+        """Messages give their times by Redis's."""
+        return (
+            None if moment is None else time.monotonic() + float(moment) - self._link.router.now()
+        )
 
     def _leave_to_others(self, model: str, revision: str) -> NoReturn:
         """This worker lacks the version with which the chunk's job began."""

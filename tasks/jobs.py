@@ -17,7 +17,7 @@ def chunk(attempt: Attempt, index: int, first_row: int, rows: Parcel, params: An
     link, record = app.link, attempt.record()
     if not attempt.is_redelivered or link.records.receipts(attempt.id, [index]) == [None]:
         attempt.check(record)
-        body, errors, truncated = attempt.run(record.order, Lane.BULK, first_row, rows, params)
+        body, errors, truncated, _ = attempt.run(record.order, Lane.BULK, first_row, rows, params)
         outputs = link.payloads.put(body, app.backend.expires)
         _hand_in(attempt, record.order, index, Receipt(rows.rows, outputs, errors, truncated))
     link.payloads.free(names_in(rows))

@@ -105,7 +105,7 @@ def infer(
 
 
 def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
-    body, errors, truncated = attempt.run(order, Lane.INTERACTIVE, 0, batch, params)
+    body, errors, truncated, _ = attempt.run(order, Lane.INTERACTIVE, 0, batch, params)
     part = app.link.payloads.wrap(body, app.backend.expires)
     outputs = order.outputs([part], errors, truncated)
     try:

@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
+import pynvml
 import pytest
 
 from batchwell import ConfigError
-from worker_config.devices import Gpu, choose
+from batchwell.store.presence import Memory
+from worker_config.devices import Gpu, MemoryGauge, choose
 
 GPUS = [Gpu(number, f"GPU-{number}abc", f"Card {number}") for number in range(3)]
 
@@ -37,3 +41,19 @@ def test_with_no_gpu_at_all_it_means_the_cpu(visible, gpus):
 def test_a_missing_gpu_on_a_host_with_gpus_is_an_error(index, visible):
     with pytest.raises(ConfigError, match=r"no (such )?GPU"):
         chosen(index, visible)
+
+
+def test_a_cards_memory_is_read_by_its_uuid_and_may_be_unknown(monkeypatch):
+    cards = {"GPU-b": SimpleNamespace(used=3, total=80)}
+
+    def handle(uuid):
+        if uuid not in cards:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NO_PERMISSION)
+        return uuid
+
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", handle)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", cards.get)
+    gpus = [Gpu(0, "GPU-a", "A"), Gpu(1, "GPU-b", "B")]
+    readings = [MemoryGauge(choose(n, gpus, {}, False)).read() for n in (0, 1)]
+    assert readings == [None, Memory(3, 80)]

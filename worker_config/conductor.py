@@ -74,6 +74,7 @@ class Conductor:
     def report(self) -> ServedModel:
         counted = ("rows", "requests", "chunks", "failures", "micro_batches", "restarts")
         return ServedModel(
+            kind=self.settings.kind,
             ready=True,
             replicas=1,
             precision=None,

@@ -57,6 +57,9 @@ class Crew:
         try:
             outputs = self._run_through_crashes(replica, work, threads)
             self._output_bytes = max(len(outputs.body) / (work.rows or 1), self._output_bytes / 2)
+            if work.sent and outputs.started:
+                with self._lock:
+                    self._meter.add_wait(work.lane, outputs.started - work.sent)
             return outputs
         except BatchwellError:
             outcome = "failures"
@@ -82,7 +85,11 @@ class Crew:
         counted = ("rows", "requests", "chunks", "failures", "micro_batches")
         loaded = self.replicas[0].loaded
         with self._lock:
+            held_rows = {lane.value: held.total() for lane, held in self._held_rows.items()}
             return ServedModel(
+                kind=self.settings.kind,
+                sketch=loaded.sketch,
+                usage=self._meter.usage(len(self.replicas), held_rows),
                 ready=self.is_ready,
                 restarts=sum(replica.restarts for replica in self.replicas),
                 replicas=len(self.replicas),

@@ -2,15 +2,17 @@
 
 import os
 import re
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pynvml
 
 from batchwell import environment
 from batchwell.errors import ConfigError
 from batchwell.processor import processor_name
+from batchwell.store.presence import Memory
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -28,10 +30,33 @@ class Device:
     name: str
     variables: dict[str, str] = field(default_factory=dict)
     """For a predictor process, so that it sees this device alone."""
+    uuid: str | None = None
 
     @property
     def torch_name(self) -> str:
         return "cpu" if self.label == "cpu" else "cuda:0"
+
+
+class MemoryGauge:
+    """Asks the driver once a second at most. A card that will not say has no reading."""
+
+    def __init__(self, device: Device) -> None:
+        self._uuid, self._asked = device.uuid, float("-inf")
+        self._handle: Any = None
+        self._reading: Memory | None = None
+
+    def read(self) -> Memory | None:
+        if self._uuid and time.monotonic() - self._asked > 1:
+            self._asked = time.monotonic()
+            try:
+                if self._handle is None:
+                    pynvml.nvmlInit()
+                    self._handle = pynvml.nvmlDeviceGetHandleByUUID(self._uuid)
+                found = pynvml.nvmlDeviceGetMemoryInfo(self._handle)
+                self._reading = Memory(found.used, found.total)
+            except pynvml.NVMLError:
+                self._reading = None
+        return self._reading
 
 
 def is_device_queue(queue: str) -> bool:
@@ -94,13 +119,15 @@ def choose(index: int, gpus: list[Gpu], variables: Mapping[str, str], insist: bo
             "In a container that is given one card, set BATCHWELL_DEVICE=cuda:0."
         )
     entry = entries[index]
-    named = (g.name for g in gpus if entry == str(g.number) or g.uuid.startswith(entry))
-    name = next(named, "a MIG slice" if entry.startswith("MIG-") else None)
-    if name is None:
+    named = (gpu for gpu in gpus if entry == str(gpu.number) or gpu.uuid.startswith(entry))
+    gpu = next(named, Gpu(index, entry, "a MIG slice") if entry.startswith("MIG-") else None)
+    if gpu is None:
         raise ConfigError(f"{_VISIBLE} names {entry}, but `nvidia-smi -L` lists no such GPU.")
     # CUDA counts the fastest card first unless told to count as nvidia-smi does.
     order = variables.get("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    return Device(f"cuda:{index}", name, {_VISIBLE: entry, "CUDA_DEVICE_ORDER": order})
+    return Device(
+        f"cuda:{index}", gpu.name, {_VISIBLE: entry, "CUDA_DEVICE_ORDER": order}, gpu.uuid
+    )
 
 
 def _cpu(visible: str) -> Device:

@@ -32,6 +32,7 @@ class Host:
     def __init__(self, app: App, name: str, queue: str) -> None:
         self._app, self.name, self.queue = app, name, queue
         self.device = devices.bind(queue)
+        self._gauge = devices.MemoryGauge(self.device)
         self._path = path = settings.config_path()
         self.settings = self.read_settings()
         """As they were at the start."""
@@ -139,6 +140,7 @@ class Host:
             runs_files=bool(self.settings.write_roots),
             reloaded=self.reloaded,
             reload_errors=self.reload_errors,
+            memory=self._gauge.read(),
         )
 
     def _version(self, name: str, model: ModelSettings) -> Version:

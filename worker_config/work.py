@@ -35,12 +35,16 @@ class Work(NamedTuple):
     pin: Pin | None = None
     sink: Sink | None = None
     """For a stream."""
+    sent: float | None = None
+    """By `time.monotonic`. None if its message does not say."""
 
 
 class Outputs(NamedTuple):
     body: Buffer
     errors: list[RowError]
     truncated: list[int]
+    started: float | None = None
+    """When the model began on it, by `time.monotonic`."""
 
 
 class Abandoned(Exception):

@@ -43,6 +43,7 @@ class Sending:
         self._lease_s = self._terms.lease_s * _SENDERS_LEASES
         self._renewed = time.monotonic()
         self._size = 0
+        self._due = f"{self._link.router.now() + max(after_s, 0):.6f}"
 
     def request(self, batch: Batch, order: Order) -> None:
         options = self._options | self._labelled(order, order.sent_to, order.rows)
@@ -181,10 +182,12 @@ class Sending:
 
     def _labelled(self, order: Order, queue: str, rows: int) -> dict[str, Any]:
         """Without the two reprs, Celery would put the rows themselves in events and logs."""
-        ours = {ID_HEADER: self._id, queues.LABEL_HEADER: order.label}
+        given = self._options.get("headers") or {}
+        sent = given.get(queues.SENT_HEADER, self._due) if order.replaces else self._due
+        ours = {ID_HEADER: self._id, queues.LABEL_HEADER: order.label, queues.SENT_HEADER: sent}
         return {
             "queue": queue,
-            "headers": (self._options.get("headers") or {}) | ours,
+            "headers": given | ours,
             "serializer": SERIALIZER,
             "argsrepr": f"{Parcel(rows, [])!r}, {order.model or 'default model'}",
             "kwargsrepr": f"params: {', '.join(self._params)}" if self._params else "{}",

@@ -26,6 +26,7 @@ class EmbedParams(msgspec.Struct, frozen=True):
     prompt: str | None = None
     prefix: Annotated[str, msgspec.Meta(max_length=10_000)] | None = None
     return_tokens: bool = False
+    count_tokens: bool = False
 
 
 _PLAIN = EmbedParams()
@@ -74,13 +75,13 @@ class Embedder(Encoder[EmbedParams]):
             vectors = np.split(vectors.numpy(), np.cumsum(list(map(len, batch)), dtype=int))[:-1]
         else:
             vectors = vectors[: len(batch)].numpy()
-        if not asked.return_tokens:
-            return vectors
-        return {
-            "vector": vectors,
-            "tokens": list(map(self._tokenizer.wrapper.convert_ids_to_tokens, batch)),
-            "truncated": np.array([row.is_truncated for row in batch], bool),
-        }
+        more: dict[str, Any] = {}
+        if asked.return_tokens:
+            more["tokens"] = list(map(self._tokenizer.wrapper.convert_ids_to_tokens, batch))
+            more["truncated"] = np.array([row.is_truncated for row in batch], bool)
+        if asked.count_tokens:
+            more["token_count"] = np.fromiter(map(len, batch), np.int64)
+        return {"vector": vectors, **more} if more else vectors
 
     def _prefix(self, asked: EmbedParams) -> str:
         prompts = self._modules.prompts

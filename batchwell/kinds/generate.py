@@ -10,6 +10,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
+from batchwell import tensors
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds import decoding, precision, pretrained
 from batchwell.kinds.pretrained import PROBES, Tokens
@@ -39,6 +40,8 @@ class Generator(Tuned[GenerateParams]):
     Params = GenerateParams
     # Each step is cheap for one more row, and a row's cost includes what it may add.
     budget_scale = 4
+    # It has no example, which would be generated from in full at every start.
+    sketch = tensors.sketch([""], [""], has_fixed_sizes=True)
 
     def load(self, device: str) -> None:
         folders, self._device = self.fetch(), torch.device(device)

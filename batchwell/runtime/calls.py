@@ -16,7 +16,7 @@ from batchwell.runtime.cores import Share
 from batchwell.runtime.model import Model, describe
 from batchwell.runtime.protocol import Began, Broke, Ended, Piece, Pipe
 from batchwell.runtime.scheduler import Numbers
-from batchwell.runtime.work import MicroBatch, Work
+from batchwell.runtime.work import MicroBatch, Work, cost
 
 # torch raises these as RuntimeError or a subclass, and other libraries as whatever they like.
 _OUT_OF_MEMORY = re.compile(
@@ -53,7 +53,8 @@ class Calls:
     def predict(self, micro_batch: MicroBatch) -> Batch:
         first, first_rows = micro_batch[0]
         batch = batches.join([batches.take(work.batch, rows) for work, rows in micro_batch])
-        with self._announced([(work, work.places[rows]) for work, rows in micro_batch], "predict"):
+        places = [(work, work.places[rows]) for work, rows in micro_batch]
+        with self._announced(places, "predict", *self._tokens(micro_batch)):
             if first.run.is_careful:
                 batch, _ = self._prepare(first, batch, first.places[first_rows])
             return self._model.predict(batch, first.params)
@@ -75,9 +76,22 @@ class Calls:
         work.truncated.update(truncated.tolist())
         return prepared, costs
 
+    def _tokens(self, micro_batch: MicroBatch) -> tuple[int, int]:
+        """All that the model is given, and how many of them are padding."""
+        run = micro_batch[0][0].run
+        if run.is_careful or not run.rows:  # Its costs are made up.
+            return 0, 0
+        own = cost(micro_batch, is_padded=False)
+        given = cost(micro_batch, is_padded=True) if self._model.budget.is_padded else own
+        return given, given - own
+
     @contextmanager
     def _announced(
-        self, places: MicroBatch, hook: Literal["prepare", "predict", "stream"]
+        self,
+        places: MicroBatch,
+        hook: Literal["prepare", "predict", "stream"],
+        tokens: int = 0,
+        padding: int = 0,
     ) -> Iterator[None]:
         number, size = next(self._numbers), sum(len(rows) for _, rows in places)
         row = int(places[0][1][0]) if size == 1 else None
@@ -92,9 +106,10 @@ class Calls:
                 exit_now(1)
             self._pipe.send(Ended(number, 0, 0.0))
             raise
-        seconds = (time.monotonic() - started) * getattr(self._this_thread, "part", 1)
+        seconds, part = time.monotonic() - started, getattr(self._this_thread, "part", 1)
         rows, prepared = (size if hook == name else 0 for name in ("predict", "prepare"))
-        self._pipe.send(Ended(number, rows, seconds, prepared), can_wait=hook == "predict")
+        ended = Ended(number, rows, seconds * part, prepared, part, tokens, padding)
+        self._pipe.send(ended, can_wait=hook == "predict")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

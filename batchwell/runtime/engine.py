@@ -75,7 +75,7 @@ class Engine:
         """Hand back the work that the model has not begun."""
         with self._has_rows:
             self._is_draining = True
-            for work in [work for work in self._works.values() if not work.has_started]:
+            for work in [work for work in self._works.values() if work.started is None]:
                 self._close(work, Returned(work.run.ticket))
 
     def serve(self, number: int) -> None:
@@ -111,7 +111,7 @@ class Engine:
             self._has_rows.notify_all()
         runs = [work.run for work, _ in micro_batch]
         for work, _ in micro_batch:
-            work.has_started = True
+            work.started = work.started or time.monotonic()
         if any(run.is_careful for run in runs):  # Or a crash would not name one row.
             share = cores.take_all()
             self._has_rows.wait_for(lambda: cores.is_alone(share))
@@ -254,7 +254,8 @@ class Engine:
             raise OutputError(f"Model {self._model.name!r} gave a bad output. {error}") from None
         if self._close(work, None):
             truncated = sorted(work.truncated - {error.row for error in work.errors})
-            self._pipe.send(Done(work.run.ticket, sorted(work.errors), truncated), body)
+            done = Done(work.run.ticket, sorted(work.errors), truncated, work.started)
+            self._pipe.send(done, body)
 
     def _row_failed(
         self, work: Work, place: int, error: Exception, retry: Callable[[Work, Indices], Any]

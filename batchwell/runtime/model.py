@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from batchwell import batches, sources, wire
+from batchwell import batches, sources, tensors, wire
 from batchwell.batches import Batch
 from batchwell.choice import Choice
 from batchwell.errors import BatchwellError, InputError, ModelLoadError, PredictorError, suggest
@@ -46,6 +46,10 @@ class Model:
             predictor.source, sourced = sources.load(load.settings.sources[0], Path(load.folder))
         predictor.load(load.device)
         self.signature = _of_kind(load, predictor, "signature", None)
+        self._sketch, self._is_kind = (
+            _of_kind(load, predictor, "sketch", None),
+            bool(load.settings.kind),
+        )
         stream, check = _own(predictor, "stream"), _own(predictor, "check_params")
         self.streams = stream is not None
         self._stream = _Hook(stream or (lambda rows: ()))
@@ -82,14 +86,21 @@ class Model:
         # Callers' rows meet in `predict` anyway, but a user's `prepare` may count on having one's.
         shared_rows = self.budget.rows if self.choice or not self._has_prepare else 0
         return Ready(
-            self.precision, self.revision, self.streams, self.signature, self.choice, shared_rows
+            self.precision,
+            self.revision,
+            self.streams,
+            self.signature,
+            self.choice,
+            shared_rows,
+            self._sketch,
         )
 
     def warm(self) -> None:
         example = self._predictor.example
         if example is not None and not self._missing({}, (self._prepare, self._predict)):
-            batch = batches.of_one(example)
-            self.predict(self.prepare(batch, {})[0], {})
+            outputs = self.predict(self.prepare(batches.of_one(example), {})[0], {})
+            with suppress(Exception):  # A model whose values fit no tensor is served all the same.
+                self._sketch = tensors.sketch(batches.of_one(example), outputs, self._is_kind)
 
     def check(self, params: dict[str, Any], is_stream: bool = False) -> None:
         hooks = (self._prepare, self._stream if is_stream else self._predict)

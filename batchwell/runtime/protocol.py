@@ -12,7 +12,7 @@ import numpy as np
 from batchwell.choice import Choice
 from batchwell.runtime.scheduler import Lane
 from batchwell.settings import ModelSettings
-from batchwell.signature import Signature
+from batchwell.signature import Signature, Sketch
 from batchwell.wire import Buffer, RowError
 
 
@@ -74,6 +74,7 @@ class Ready(_Message, frozen=True):
     signature: Signature | None
     choice: Choice | None = None
     shared_rows: int = 0
+    sketch: Sketch | None = None
 
 
 class Began(_Message, frozen=True):
@@ -92,6 +93,10 @@ class Ended(_Message, frozen=True):
     seconds: float
     """Of the whole device: less than it took, if it had only a part."""
     prepared_rows: int = 0
+    part: float = 1.0
+    tokens: int = 0
+    """With the padding."""
+    padding: int = 0
 
 
 class Broke(_Message, frozen=True):
@@ -116,6 +121,8 @@ class Done(_Message, frozen=True):
     ticket: int
     errors: list[RowError]
     truncated: list[int]
+    started: float | None
+    """Its first micro-batch, by `time.monotonic`."""
 
 
 class Returned(_Message, frozen=True):

@@ -32,7 +32,7 @@ class Work:
     outputs: list[tuple[Indices, Batch]] = field(default_factory=list)
     errors: list[RowError] = field(default_factory=list)
     truncated: set[int] = field(default_factory=set)
-    has_started: bool = False
+    started: float | None = None
     is_over: bool = False
     pieces: Generator[bytes, None, None] | None = None
     credit: int = STREAM_CREDIT

@@ -12,8 +12,9 @@ import msgspec
 
 from batchwell.choice import Choice
 from batchwell.settings import Terms
-from batchwell.signature import Signature
+from batchwell.signature import Signature, Sketch
 from batchwell.store.server import Server
+from batchwell.usage import Usage
 
 VERSION = 1
 LIVE_S = 6.0
@@ -67,6 +68,16 @@ class ServedModel(msgspec.Struct, kw_only=True):
     """The models that a pipeline calls."""
     older: list[str] = []
     """The revisions that stay loaded for jobs that began with them."""
+    kind: str | None = None
+    sketch: Sketch | None = None
+    usage: Usage | None = None
+
+
+class Memory(msgspec.Struct):
+    """A GPU's, in bytes, whoever uses it."""
+
+    used: int
+    total: int
 
 
 class WorkerReport(msgspec.Struct, kw_only=True):
@@ -96,6 +107,7 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     """It has dealt with the calls for a reload up to this time."""
     reload_errors: dict[str, str] = {}
     """By model, or "config"."""
+    memory: Memory | None = None
 
     def serves(self, model: str) -> bool:
         return self.state == "ready" and model in self.models and self.models[model].ready

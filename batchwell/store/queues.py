@@ -22,6 +22,8 @@ from batchwell.store.server import Server
 LABEL_HEADER = "batchwell_label"
 FALLBACK_HEADER = "batchwell_fallback"
 """The queue that a message moves to when the worker that was chosen for it has gone."""
+SENT_HEADER = "batchwell_sent"
+"""When a message began to wait, by Redis's clock. It is text, for the scripts to find."""
 
 _SEPARATOR = "\x06\x16"
 _PRIORITIES = (0, 3, 6, 9)
@@ -155,6 +157,18 @@ end
 return more
 """
 
+_OLDEST = f"""
+local oldest = now()
+for i = 2, #ARGV do
+    -- Only a bulk queue is out of order, as its jobs take turns.
+    for _, item in ipairs(redis.call('LRANGE', key(ARGV[i]), ARGV[1] == 'bulk' and 0 or -1, -1)) do
+        local message = is_backlog(item) and redis.call('LINDEX', key(item), -1) or item
+        oldest = math.min(oldest, tonumber(header(message, '{SENT_HEADER}') or '') or oldest)
+    end
+end
+return string.format('%.3f', now() - oldest)
+"""
+
 _MAY_HOLD = """
 local label = ARGV[1]
 for _, lease in ipairs(redis.call('ZRANGE', leases, 0, -1)) do
@@ -180,6 +194,7 @@ class Queues:
         self._reclaim = server.script(LUA + _RECLAIM)
         self._reroute = server.script(LUA + _REROUTE)
         self._backlogged = server.script(LUA + _BACKLOGGED)
+        self._oldest = server.script(LUA + _OLDEST)
         self._may_hold = server.script(LUA + _MAY_HOLD)
         self._ring = server.script(LUA + "ring(ARGV[1])")
         self._release = server.script(LUA + "release(ARGV[1])")
@@ -242,6 +257,9 @@ class Queues:
         for queue in filter(depths.get, bulk):
             depths[queue] += sum(map(self._backlogged, _lists([queue])))
         return depths
+
+    def longest_wait_s(self, queue: str, is_bulk: bool) -> float:
+        return float(self._oldest("bulk" if is_bulk else "", *_lists([queue])))
 
 
 def _backlog(label: str) -> str:

@@ -1,0 +1,42 @@
+"""What waits in Redis's queues, for `status`, `doctor` and the gateway."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from batchwell.broker import names
+from batchwell.broker.app import App
+from batchwell.runtime.scheduler import Lane
+from batchwell.store.presence import WorkerReport
+
+# Work may be pinned to a queue that has no worker, and finding all lists would scan the database.
+_LIKELY_QUEUES = ["cpu", *(f"gpu{number}" for number in range(16))]
+
+
+class Waiting(NamedTuple):
+    name: str
+    lane: Lane
+    depth: int
+    longest_wait_s: float
+
+
+def survey(app: App, workers: list[WorkerReport], models: Iterable[str] = ()) -> list[Waiting]:
+    """The usual queues of these workers and models, and any other in which messages wait."""
+    served = sorted({worker.queue for worker in workers})
+    devices = list(dict.fromkeys(served + _LIKELY_QUEUES))
+    models = sorted({*models, *(model for worker in workers for model in worker.chunk_rows)})
+    requests = [names.INBOX, *map(names.request_queue, models)]
+    usual = {*served, *requests, *map(names.bulk_queue, models)}
+    bulk = [names.bulk_queue(model, pinned) for model in models for pinned in (None, *devices)]
+    queues = app.link.queues
+    return [
+        Waiting(
+            name,
+            Lane.BULK if name in bulk or name == names.FILES else Lane.INTERACTIVE,
+            depth,
+            queues.longest_wait_s(name, name in bulk) if depth else 0.0,
+        )
+        for name, depth in queues.depths(
+            [*devices, *requests, names.FILES, names.USER_TASKS], bulk
+        ).items()
+        if depth or name in usual
+    ]
