@@ -1,7 +1,7 @@
-# Set REDIS_PASSWORD and FLOWER_PASSWORD first: see docs/deploying.md.
-#   docker compose up                  two GPUs
-#   docker compose up gpu0 flower      one GPU
-#   docker compose up cpu flower       no GPU
+# Set REDIS_PASSWORD, FLOWER_PASSWORD, and BATCHWELL_API_KEY for the gateway: see docs/deploying.md.
+#   docker compose up                          two GPUs
+#   docker compose up gpu0 flower gateway      one GPU
+#   docker compose up cpu flower gateway       no GPU
 name: batchwell
 
 x-redis-url: &redis-url
@@ -86,6 +86,23 @@ services:
       FLOWER_ADDRESS: 0.0.0.0
       FLOWER_BASIC_AUTH: admin:${FLOWER_PASSWORD:?set it in .env}
     ports: ["127.0.0.1:5555:5555"]
+
+  gateway:
+    <<: *service
+    # It will not start on this address without a key.
+    command: batchwell serve --host 0.0.0.0
+    stop_grace_period: 30s
+    environment:
+      <<: *redis-url
+      BATCHWELL_API_KEY: ${BATCHWELL_API_KEY:-}
+    healthcheck:
+      <<: *health
+      test:
+        - CMD
+        - python
+        - -c
+        - import urllib.request as r; r.urlopen('http://127.0.0.1:8000/v2/health/ready')
+    ports: ["127.0.0.1:8000:8000"]
 
 volumes:
   model-cache:

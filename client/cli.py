@@ -13,7 +13,7 @@ from batchwell import __version__, address
 from batchwell.address import DEFAULT_URL, Address
 from batchwell.broker.app import App
 from batchwell.errors import BatchwellError, ConfigError
-from client import children, jobs, models, run, terminal
+from client import children, jobs, models, run, serve, terminal
 from client import doctor as checks
 from client import status as report
 from client.local import LocalCluster
@@ -49,6 +49,7 @@ def _options(
 
 
 cli.command()(run.run)
+cli.command()(serve.serve)
 cli.command()(jobs.jobs)
 cli.command()(jobs.cancel)
 cli.command()(models.reload)
@@ -70,13 +71,21 @@ def up(
         int | None, _port_option("Default: 5555, or any if it is taken.")
     ] = None,
     flower: Annotated[bool, typer.Option(help="Start Flower.")] = True,
+    port: Annotated[
+        int | None, _port_option("The gateway's. Default: 8000, or any if it is taken.")
+    ] = None,
+    gateway: Annotated[bool, typer.Option(help="Start the gateway.")] = True,
 ) -> None:
-    """Start Redis if none is configured, a worker for each GPU, and Flower. Ctrl-C stops all."""
+    """Start Redis if none is configured, a worker for each GPU, Flower and the gateway.
+
+    Ctrl-C stops them all.
+    """
     url = address.configured_redis_url()
     if url and redis_port:
         raise ConfigError("--redis-port is for a private Redis, and one is configured already.")
     redis_port = 0 if url else _port(redis_port, _REDIS_PORT)
     flower_port = _port(flower_port, _FLOWER_PORT) if flower else None
+    port = _port(port, serve.PORT) if gateway else None
     queues = [name for names in queue or () for name in names.split(",")]
     terminal.stop_as_by_ctrl_c()
     with suppress(KeyboardInterrupt), LocalCluster(url, queues, redis_port, flower_port) as cluster:
@@ -85,6 +94,8 @@ def up(
             console.print(f"Callers need: export BATCHWELL_REDIS_URL={cluster.url}")
         if flower_port:
             console.print(f"Flower: http://{children.LOOPBACK}:{flower_port}")
+        if port:
+            cluster.start_gateway(port)
         cluster.watch()
 
 

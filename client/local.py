@@ -1,4 +1,4 @@
-"""A whole cluster on this machine: Redis if need be, a worker for each GPU, and Flower."""
+"""A whole cluster on this machine: Redis if need be, a worker for each GPU, Flower, a gateway."""
 
 import os
 import shutil
@@ -65,6 +65,15 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
+    def start_gateway(self, port: int, *flags: str) -> Child:
+        """It stops before the workers, which have its last requests to answer."""
+        flower = f"http://{LOOPBACK}:{self._flower_port}" if self._flower_port else ""
+        flags = (f"--port={port}", f"--flower-url={flower}", "--no-access-log", *flags)
+        gateway = self._start("The gateway", "client", "serve", *flags)
+        self._stack.callback(children.stop, [gateway])
+        children.wait_until(lambda: children.is_listening(port), self.children)
+        return gateway
+
     def watch(self) -> None:
         """Returns never, and raises when any of the processes ends."""
         children.wait_until(lambda: False, self.children)
@@ -75,7 +84,10 @@ class LocalCluster:
         return f"redis://{LOOPBACK}:{port}/0"
 
     def _celery(self, name: str, *arguments: str) -> Child:
-        command = [sys.executable, "-P", "-m", "tasks", "--quiet", *arguments]
+        return self._start(name, "tasks", "--quiet", *arguments)
+
+    def _start(self, name: str, module: str, *arguments: str) -> Child:
+        command = [sys.executable, "-P", "-m", module, *arguments]
         variables = os.environ | self._only | {"BATCHWELL_REDIS_URL": self.url}
         self.children.append(Child(name, command, env=variables, stdout=self._stdout))
         return self.children[-1]

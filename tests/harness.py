@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import requests
 
 from batchwell import Client
 from batchwell.address import Address
@@ -101,6 +102,25 @@ class Log:
         return [row for call in self.calls() for row in call]
 
 
+class Http(requests.Session):
+    """A caller of a gateway."""
+
+    def __init__(self, process, port, scheme):
+        super().__init__()
+        self.process, self.port = process, port
+        self.address = f"127.0.0.1:{port}"
+        self.url = f"{scheme}://{self.address}"
+        self.trust_env = False
+        self.mount("http://", requests.adapters.HTTPAdapter(pool_maxsize=64))
+
+    def request(self, method, path, **options):
+        return super().request(method, self.url + path, **{"timeout": PATIENCE_S} | options)
+
+    def infer(self, inputs, model=None, path="/v1/infer", headers=None, stream=False, **fields):
+        body = {"inputs": inputs, "model": model, **fields}
+        return self.post(path, json=body, headers=headers, stream=stream)
+
+
 class Site:
     """A working directory, a Redis URL, and the processes started with them."""
 
@@ -155,6 +175,12 @@ class Site:
 
     def workers(self, *queues):
         return [self.await_ready(worker) for worker in list(map(self.start_worker, queues))]
+
+    def gateway(self, *flags, **variables):
+        port = children.free_port()
+        process = self.start("batchwell", "serve", f"--port={port}", *flags, **variables)
+        until(lambda: process.require_running() or "Gateway: " in process.log())
+        return Http(process, port, "https" if "--tls-cert" in flags else "http")
 
     def await_ready(self, worker):
         def is_ready():

@@ -239,3 +239,21 @@ class Promotes(Echo):
     def prepare(self, batch):
         time.sleep(0.002 * len(batch))
         return np.array(batch)
+
+
+class Sums(Predictor):
+    example = np.zeros(2, np.float32)
+
+    def predict(self, batch):
+        return {"sum": batch.sum(1), "dtype": [batch.dtype.name] * len(batch)}
+
+
+class Weighs(Describes):
+    example = b"bytes"
+
+
+class Adds(Predictor):
+    example = {"a": 1, "b": 2}  # noqa: RUF012
+
+    def predict(self, batch):
+        return [row["a"] + row["b"] for row in batch]

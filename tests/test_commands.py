@@ -4,7 +4,7 @@ import socket
 
 import psutil
 import pytest
-from harness import column, is_gone, until
+from harness import Http, column, is_gone, until
 
 import batchwell
 from client import children
@@ -13,17 +13,19 @@ from client import children
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_up_runs_everything_and_leaves_nothing(site, number):
     site.write("tasks.py", "raise SystemExit('the application has its own tasks.py')")
-    redis_port, flower_port = children.free_port(), children.free_port()
-    ports = [f"--redis-port={redis_port}", f"--flower-port={flower_port}"]
+    redis_port, flower_port, port = (children.free_port() for _ in range(3))
+    ports = [f"--redis-port={redis_port}", f"--flower-port={flower_port}", f"--port={port}"]
     up = site.start("batchwell", "up", *ports, BATCHWELL_REDIS_URL=None, TMPDIR=str(site.folder))
-    until(lambda: up.require_running() or "Flower: http" in up.log())
+    until(lambda: up.require_running() or "Gateway: http" in up.log())
+    shown = Http(up, port, "http").get("/pages/status.json").json()
+    assert (len(shown["workers"]), shown["flower_url"]) == (1, f"http://127.0.0.1:{flower_port}")
     url = f"redis://127.0.0.1:{redis_port}/0"
     assert f"export BATCHWELL_REDIS_URL={url}" in up.log()
     assert children.is_listening(flower_port)
     with batchwell.Client(url) as client:
         assert column(client.infer([1] * 20, timeout=60)) == [1] * 20
     family = psutil.Process(up.pid).children(recursive=True)
-    assert len(family) == 4
+    assert len(family) == 5
     sockets = [found for process in family for found in process.net_connections()]
     assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     up.send_signal(number)
@@ -37,7 +39,7 @@ def test_up_runs_everything_and_leaves_nothing(site, number):
 
 
 def test_up_uses_the_configured_redis_and_leaves_it_running(site):
-    up = site.start("batchwell", "up", "--no-flower", "-Q", "gpu0,cpu")
+    up = site.start("batchwell", "up", "--no-flower", "--no-gateway", "-Q", "gpu0,cpu")
     until(lambda: up.require_running() or "Ready:" in up.log())
     assert {report.queue for report in site.reports()} == {"gpu0", "cpu"}
     children.stop([up])
@@ -52,10 +54,11 @@ def test_up_ends_with_a_worker_that_cannot_load(site):
     assert "Error: The worker for gpu0 ended with exit status 1." in done.stderr
 
 
-def test_up_refuses_a_port_in_use(site):
+@pytest.mark.parametrize("command", ["up --flower-port", "up --port", "serve --port"])
+def test_a_port_in_use_is_refused(site, command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        done = site.run("batchwell", "up", f"--flower-port={port}")
+        done = site.run("batchwell", *command.split(), str(port))
     assert (done.returncode, done.stderr) == (1, f"Error: Port {port} is in use. Choose another.\n")
 
 

@@ -34,11 +34,19 @@ def test_there_is_no_default_password(missing):
 
 def test_ports_are_on_loopback_and_each_gpu_worker_has_its_card(services):
     ports = [port for service in services.values() for port in service.get("ports", ())]
-    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 2
+    assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 3
     for number in "01":
         (device,) = services[f"gpu{number}"]["deploy"]["resources"]["reservations"]["devices"]
         assert device["device_ids"] == [number]
     assert "deploy" not in services["cpu"]
+
+
+def test_the_gateway_will_not_start_without_its_key(services, site):
+    gateway = services["gateway"]
+    done = site.run(
+        *gateway["command"], BATCHWELL_API_KEY=gateway["environment"]["BATCHWELL_API_KEY"]
+    )
+    assert (done.returncode, "Set BATCHWELL_API_KEY" in done.stderr) == (1, True)
 
 
 @pytest.mark.slow
@@ -66,6 +74,12 @@ def test_the_services_own_commands_work_together_on_loopback(services, tmp_path)
             until(lambda: is_healthy(name))  # noqa: B023
             assert site.client.infer([1], queue=name, timeout=60)[0]["row"] == 1
         assert "warning" not in site.run("batchwell", "doctor").stdout
+
+        gateway_port = children.free_port()
+        start("gateway", "--host=127.0.0.1", f"--port={gateway_port}")
+        _, *check = services["gateway"]["healthcheck"]["test"]
+        check = [part.replace(":8000", f":{gateway_port}") for part in check]
+        until(lambda: site.run(*check).returncode == 0)
 
         start("flower", f"--port={flower_port}")
         until(lambda: children.is_listening(flower_port))

@@ -1,0 +1,75 @@
+"""Who may call."""
+
+import base64
+import hashlib
+import hmac
+import ipaddress
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from batchwell import environment
+from batchwell.errors import ConfigError
+from client.gateway.options import Options
+from client.gateway.refusals import Refusal
+
+
+class Access:
+    def __init__(self, options: Options, address: str) -> None:
+        given = environment.variable("API_KEY")
+        keys = [key.strip() for key in given.split(",")] if given else []
+        if not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+            raise ConfigError(
+                "BATCHWELL_API_KEY must hold keys of printable ASCII, with commas between them."
+            )
+        if keys and options.no_key:
+            raise ConfigError("--no-key is given, and BATCHWELL_API_KEY is set. Drop one of them.")
+        self._is_local = not (keys or options.no_key)
+        if self._is_local and not _is_loopback(address):
+            raise ConfigError(
+                f"Other machines can reach {address}. Set BATCHWELL_API_KEY, or give --no-key."
+            )
+        self._digests = [_digest(key.encode()) for key in keys]
+
+    def require_key(self, authorization: str, from_browser: bool = False) -> None:
+        """A browser gives the key as a password. It would give it for any site, so only to read."""
+        if not self._digests:
+            return
+        scheme, _, credentials = authorization.partition(" ")
+        offered = credentials.strip().encode() if scheme.lower() == "bearer" else b""
+        if from_browser and scheme.lower() == "basic":
+            with suppress(ValueError):
+                offered = base64.b64decode(credentials).partition(b":")[2]
+        # Digests, so that the time tells nothing of a key's length either.
+        if not sum(hmac.compare_digest(_digest(offered), digest) for digest in self._digests):
+            raise Refusal(401, "Send a valid key, in the header `Authorization: Bearer KEY`.")
+
+    def refuse_other_sites(self, headers: Mapping[str, str]) -> None:
+        """With no key, any page open in a browser on this machine could otherwise send work."""
+        if self._digests:
+            return
+        host, origin = headers.get("host", ""), headers.get("origin")
+        if origin is not None and origin.partition("://")[2] != host:
+            raise Refusal(403, "Pages of other sites may not call this gateway.")
+        if self._is_local and host and not _names_loopback(host):
+            raise Refusal(
+                403,
+                "Without a key, this gateway answers only to localhost. Behind a proxy, set "
+                "BATCHWELL_API_KEY or give --no-key.",
+            )
+
+
+def _digest(key: bytes) -> bytes:
+    return hashlib.sha256(key).digest()
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _names_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        name = urlsplit(f"//{host}").hostname or ""
+        return name == "localhost" or _is_loopback(name)
+    return False

@@ -1,0 +1,142 @@
+"""What all requests share, whatever their protocol, and the course that each of them takes."""
+
+import asyncio
+import logging
+import re
+import time
+import traceback
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import NoReturn
+from uuid import uuid4
+
+from batchwell import BatchwellError, Client
+from batchwell.broker.app import App
+from batchwell.usage import SECONDS, Histogram
+from client.gateway.access import Access
+from client.gateway.catalog import Catalog, Model
+from client.gateway.options import Options
+from client.gateway.refusals import HUNG_UP, Fields, Refusal
+
+logger = logging.getLogger("batchwell.gateway")
+
+# All the bodies under way may weigh as much as this many of the largest.
+_FULL_BODIES = 4
+_LOOK_EVERY_S = 0.5
+STOPPING = "The gateway is stopping. Send the request again."
+
+
+class Gateway:
+    def __init__(self, options: Options, access: Access, client: Client, app: App) -> None:
+        self.options, self.access, self.client, self.app = options, access, client, app
+        self.catalog = Catalog(app)
+        self.under_way: set[Visit] = set()
+        self.held_bytes = 0
+        self.answered: Counter[tuple[str, str, int]] = Counter()
+        """By route, model and status."""
+        self.durations: dict[str, Histogram] = {}
+        """By route, of the requests that succeeded."""
+        self.stopping = asyncio.Event()
+
+    async def keep_watch(self) -> NoReturn:
+        """Work that no worker is left to do would otherwise wait out its whole deadline."""
+        while True:
+            await self.catalog.look()
+            for visit in self.under_way:
+                if visit.model and self.catalog.is_gone(visit.model):
+                    visit.interrupt(self.catalog.absence(visit.model))
+            await asyncio.sleep(_LOOK_EVERY_S)
+
+
+class Visit:
+    """One request: its id, its deadline, its part of the limits, and its line in the log."""
+
+    def __init__(self, gateway: Gateway, route: str, id: str | None) -> None:
+        self.gateway, self._route, self._options = gateway, route, gateway.options
+        self.id = id if id and re.fullmatch(r"[\w.:-]{1,128}", id, re.ASCII) else uuid4().hex
+        self.status, self.model = 200, ""
+        self.fields = Fields()
+        self._began, self._timeout_s = time.monotonic(), gateway.options.timeout_s
+        self._timer: asyncio.Timeout | None = None
+        self._interruption: Refusal | None = None
+        self._held_bytes = 0
+
+    @asynccontextmanager
+    async def running(self, is_quiet: bool = False) -> AsyncIterator[None]:
+        """Whatever goes wrong inside comes out as a `Refusal`. `is_quiet` is for what is polled."""
+        timer = asyncio.timeout(self._timeout_s)
+        try:
+            async with timer as self._timer:
+                yield
+        except asyncio.CancelledError:
+            self.status = HUNG_UP
+            raise
+        except Exception as error:
+            refusal = self._late() if timer.expired() else self._explain(error)
+            self.status = refusal.status
+            raise refusal from None
+        finally:
+            self._timer = None
+            self._leave(is_quiet)
+
+    def take_place(self) -> None:
+        if len(self.gateway.under_way) >= (most := self._options.max_concurrency):
+            raise Refusal(429, f"{most:,} requests are under way (--max-concurrency). Try again.")
+        self.gateway.under_way.add(self)
+
+    def hold(self, size: int) -> None:
+        """So many more bytes of its body."""
+        self.require_size(self._held_bytes + size)
+        if self.gateway.held_bytes + size > _FULL_BODIES * self._options.max_body_bytes:
+            raise Refusal(429, "Too many large requests are under way. Try again.")
+        self._held_bytes += size
+        self.gateway.held_bytes += size
+
+    def require_size(self, size: int) -> None:
+        if size > (most := self._options.max_body_bytes):
+            raise Refusal(413, f"The body is above {most:,} bytes (--max-body-bytes). Split it.")
+
+    async def find(self, name: str | None) -> Model:
+        model = await self.gateway.catalog.find(name)
+        self.model = model.name
+        return model
+
+    def shorten(self, timeout_s: float) -> None:
+        self._timeout_s = min(self._timeout_s, timeout_s)
+        self._end_in(self._began + self._timeout_s - time.monotonic())
+
+    def renew(self) -> None:
+        """A stream's deadline is for its next piece."""
+        self._end_in(self._timeout_s)
+
+    def interrupt(self, refusal: Refusal) -> None:
+        """From another task. The work is cancelled."""
+        self._end_in(0)
+        self._interruption = self._interruption or refusal
+
+    def _end_in(self, seconds: float) -> None:
+        if self._timer and not (self._timer.expired() or self._interruption):
+            self._timer.reschedule(asyncio.get_running_loop().time() + seconds)
+
+    def _late(self) -> Refusal:
+        return self._interruption or Refusal(504, f"No answer came within {self._timeout_s:g} s.")
+
+    def _explain(self, error: Exception) -> Refusal:
+        if not isinstance(error, Refusal | BatchwellError):
+            # Without its message, which may quote the caller's data.
+            place = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            logger.error("id=%s error=%s\n%s", self.id, type(error).__name__, place)
+        return Refusal.of(error, self.fields)
+
+    def _leave(self, is_quiet: bool) -> None:
+        gateway, seconds = self.gateway, time.monotonic() - self._began
+        gateway.under_way.discard(self)
+        gateway.held_bytes -= self._held_bytes
+        gateway.answered[self._route, self.model, self.status] += 1
+        if self.status < 400:
+            gateway.durations.setdefault(self._route, Histogram()).add(seconds, SECONDS)
+        is_routine = is_quiet and self.status in (200, 503)
+        if not is_routine and (self._options.access_log or self.status >= 500):
+            line = "id=%s route=%s model=%s status=%d ms=%.1f"
+            logger.info(line, self.id, self._route, self.model or "-", self.status, seconds * 1e3)

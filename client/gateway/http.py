@@ -1,0 +1,162 @@
+"""Takes an HTTP request through its route: the key, the limits, the handler, and the reply."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable, Mapping
+from contextlib import aclosing, asynccontextmanager, suppress
+from typing import Any
+
+import msgspec
+from starlette import routing
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from client.gateway import bodies, replies
+from client.gateway.gateway import Gateway, Visit
+from client.gateway.refusals import HUNG_UP, Refusal, wrong
+from client.gateway.replies import Reply
+from client.gateway.routes import Call, Route
+
+_ALWAYS = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+}
+
+
+class Problem(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    """The field that is wrong."""
+    code: str
+
+
+class Error(msgspec.Struct):
+    """As OpenAI's."""
+
+    error: Problem
+
+
+class OipError(msgspec.Struct):
+    error: str
+
+
+def error_type(path: str) -> type:
+    return OipError if path.startswith("/v2") else Error
+
+
+def application(gateway: Gateway, routes: Iterable[Route]) -> ASGIApp:
+    by_path: dict[str, dict[str, Route]] = {}
+    for route in routes:
+        by_path.setdefault(route.path, {})[route.method] = route
+    found = [routing.Route(path, _Endpoint(gateway, each)) for path, each in by_path.items()]
+    return routing.Router(found, redirect_slashes=False, default=_Endpoint(gateway, {}))
+
+
+class _Endpoint:
+    def __init__(self, gateway: Gateway, methods: dict[str, Route]) -> None:
+        self._gateway = gateway
+        self._methods = methods | ({"HEAD": methods["GET"]} if "GET" in methods else {})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        route = self._methods.get(request.method)
+        name = route.name if route else "unknown"
+        visit = Visit(self._gateway, name, request.headers.get("x-request-id"))
+        answer = _Answer(visit, send)
+        try:
+            async with visit.running(is_quiet=bool(route and route.is_polled)):
+                route = self._admit(request, route, visit)
+                body = await bodies.read(request, visit) if route.takes else bytearray()
+                async with _until_hang_up(receive, visit):
+                    await answer.give(await route.handler(Call(visit, request, body)))
+        except Refusal as refusal:
+            await answer.refuse(refusal, request)
+
+    def _admit(self, request: Request, route: Route | None, visit: Visit) -> Route:
+        headers, access = request.headers, self._gateway.access
+        if not (route and route.is_open):
+            access.refuse_other_sites(headers)
+            access.require_key(headers.get("authorization", ""), request.method == "GET")
+        if not self._methods:
+            raise Refusal(404, "There is no such route. /docs lists them.")
+        if route is None:
+            refusal = Refusal(405, f"This route takes {' or '.join(self._methods)}.")
+            refusal.headers["allow"] = ", ".join(self._methods)
+            raise refusal
+        if (timeout := headers.get("x-timeout")) is not None:
+            visit.shorten(_seconds(timeout))
+        if route.is_work:
+            visit.take_place()
+        return route
+
+
+def _seconds(header: str) -> float:
+    with suppress(ValueError):
+        if (seconds := float(header)) > 0:
+            return seconds
+    raise wrong("X-Timeout", "it must be a number of seconds above 0.")
+
+
+@asynccontextmanager
+async def _until_hang_up(receive: Receive, visit: Visit) -> AsyncIterator[None]:
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        visit.interrupt(Refusal(HUNG_UP, "The caller hung up."))
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+
+
+class _Answer:
+    def __init__(self, visit: Visit, send: Send) -> None:
+        self._visit, self._send = visit, send
+        self._begun: Reply | None = None
+
+    async def give(self, reply: Reply) -> None:
+        if isinstance(reply.body, bytes):
+            await self._begin(reply, {"content-length": str(len(reply.body))})
+            await self._write(reply.body, is_last=True)
+            return
+        async with aclosing(reply.body) as pieces:
+            async for piece in pieces:
+                if not self._begun:
+                    await self._begin(reply, {"x-accel-buffering": "no"})  # For nginx.
+                await self._write(piece)
+                self._visit.renew()
+        await self._write(b"", is_last=True)
+
+    async def refuse(self, refusal: Refusal, request: Request) -> None:
+        """A reply that has begun, and is no stream of events, can only be left unfinished."""
+        error = _error(refusal, request.scope["path"])
+        if refusal.status == 401:
+            is_page = "text/html" in request.headers.get("accept", "")
+            scheme = "Basic" if is_page else "Bearer"
+            refusal.headers["www-authenticate"] = f'{scheme} realm="Batchwell"'
+        if not self._begun:
+            await self.give(replies.of(error, refusal.status, refusal.headers))
+        elif self._begun.content_type == replies.EVENTS:
+            await self._write(replies.event("error", error), is_last=True)
+
+    async def _begin(self, reply: Reply, more: Mapping[str, str]) -> None:
+        self._begun, self._visit.status = reply, reply.status
+        own = {"content-type": reply.content_type, "x-request-id": self._visit.id}
+        pairs = [
+            (k.encode(), v.encode()) for k, v in {**_ALWAYS, **own, **reply.headers, **more}.items()
+        ]
+        await self._send({"type": "http.response.start", "status": reply.status, "headers": pairs})
+
+    async def _write(self, data: bytes, is_last: bool = False) -> None:
+        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+
+def _error(refusal: Refusal, path: str) -> Any:
+    if error_type(path) is OipError:
+        return OipError(refusal.message)
+    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if refusal.status == 429 else kind
+    return Error(Problem(refusal.message, kind, refusal.field, refusal.code))

@@ -1,0 +1,134 @@
+"""Jobs in plain JSON. They live in Redis, so any gateway can answer for any of them."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from batchwell import BatchwellError, Client, JobReport, UnknownIdError, batches
+from client.gateway import plain, replies
+from client.gateway.refusals import Refusal
+from client.gateway.replies import EVENTS, Reply
+from client.gateway.routes import Call, Routes
+
+routes = Routes("Jobs")
+
+_LOOK_EVERY_S = 0.25
+# Proxies drop a connection that is silent for long.
+_REPEAT_EVERY_S = 10
+
+
+class Job(msgspec.Struct):
+    id: str
+    state: Literal["pending", "done", "failed", "cancelled", "interrupted"]
+    done: Annotated[int, Meta(description="Rows.")]
+    total: int | None
+    error: str | None = None
+
+
+class JobList(msgspec.Struct):
+    jobs: list[Job]
+
+
+@routes.add("POST", "/v1/jobs", takes=plain.InferRequest, gives=Job, status=202, is_work=True)
+async def submit_job(call: Call) -> Reply:
+    """Send a batch without waiting. Its result is kept for the workers' `retention_s`."""
+    asked = await call.json(plain.InferRequest)
+    batch, model, params = await plain.work_of(call, asked)
+    job = await call.visit.gateway.client.asubmit(batch, model, params, partial=asked.partial)
+    accepted = Job(job.id, "pending", 0, batches.count(batch))
+    return replies.of(accepted, 202, {"location": f"/v1/jobs/{job.id}"})
+
+
+@routes.add("GET", "/v1/jobs", gives=JobList)
+async def list_jobs(call: Call) -> Reply:
+    """List the running jobs that have several chunks, and recent file jobs."""
+    reports = await asyncio.to_thread(call.visit.gateway.client.jobs)
+    return replies.of(JobList(list(map(_of_report, reports))))
+
+
+@routes.add("GET", "/v1/jobs/{id}", gives=Job)
+async def get_job(call: Call) -> Reply:
+    """See how far a job has got."""
+    return replies.of(await _look(call))
+
+
+@routes.add("GET", "/v1/jobs/{id}/events", content_type=EVENTS, is_work=True)
+async def watch_job(call: Call) -> Reply:
+    """Watch a job. Each `progress` event has its state, and the last event is `done`.
+
+    Hanging up leaves the job running.
+    """
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        last, repeat_at = None, 0.0
+        while (job := await _look(call)).state == "pending":
+            if job != last or time.monotonic() > repeat_at:
+                last, repeat_at = job, time.monotonic() + _REPEAT_EVERY_S
+                yield replies.event("progress", job)
+            call.visit.renew()
+            await asyncio.sleep(_LOOK_EVERY_S)
+        yield replies.event("done", job)
+
+    return Reply(events(), EVENTS)
+
+
+@routes.add("GET", "/v1/jobs/{id}/result", gives=plain.Outputs, is_work=True)
+async def fetch_job(call: Call) -> Reply:
+    """Wait for a job's outputs. After a timeout it goes on, and you may ask again."""
+    try:
+        job = await asyncio.to_thread(call.visit.gateway.client.job, _id(call))
+    except UnknownIdError:
+        await _look(call)
+        raise Refusal(409, "This is a file job, whose result is the file it writes.") from None
+    return await plain.with_outputs(await job.aget())
+
+
+@routes.add("POST", "/v1/jobs/{id}/cancel", gives=Job)
+async def cancel_job(call: Call) -> Reply:
+    """Stop a job, and free its rows. It is 409 if the job had succeeded or failed already."""
+    if not await asyncio.to_thread(call.visit.gateway.client.cancel, _id(call)):
+        raise Refusal(409, f"The job has ended already: it is {(await _look(call)).state}.")
+    return replies.of(await _look(call))
+
+
+@routes.add("DELETE", "/v1/jobs/{id}", status=204)
+async def forget_job(call: Call) -> Reply:
+    """Free a job's result now, ahead of its expiry. A running job is stopped."""
+    client = call.visit.gateway.client
+    await asyncio.to_thread(lambda: client.job(_id(call)).forget())
+    return Reply(b"", status=204)
+
+
+def _id(call: Call) -> str:
+    return call.request.path_params["id"]
+
+
+async def _look(call: Call) -> Job:
+    return await asyncio.to_thread(_find, call.visit.gateway.client, _id(call))
+
+
+def _find(client: Client, id: str) -> Job:
+    try:
+        found = client.job(id)
+    except UnknownIdError:
+        for report in client.jobs():
+            if report.id == id:
+                return _of_report(report)
+        raise
+    progress = found.progress()
+    job = Job(id, progress.state, progress.done, progress.total)
+    if job.state == "failed":
+        try:
+            found.get(0)
+        except BatchwellError as error:
+            job.error = str(error)
+    return job
+
+
+def _of_report(report: JobReport) -> Job:
+    state = report.state if report.has_ended else "pending"
+    return Job(report.id, state, report.done, report.total, report.error)  # type: ignore[arg-type]

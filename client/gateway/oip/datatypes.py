@@ -1,0 +1,103 @@
+"""The protocol's tensors as arrays, and back. A BYTES tensor is an array of objects."""
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from client.gateway import numbers
+from client.gateway.refusals import wrong
+
+BYTES = "BYTES"
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "BOOL": np.dtype("?"),
+    **{f"UINT{bits}": np.dtype(f"<u{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"INT{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
+}
+NAMES = (*_DTYPES, "BF16", BYTES)
+
+_BY_DTYPE = {dtype.name: name for name, dtype in _DTYPES.items()}
+_BY_DTYPE |= {"bfloat16": "BF16", "str": BYTES, "bytes": BYTES, "object": BYTES}
+_LENGTH = struct.Struct("<I")
+_MAX_AXES = 32
+# A tensor with no elements can claim any shape, and whoever walks its rows would pay for that.
+_MAX_EMPTY = 2**16
+
+
+class Given(NamedTuple):
+    """An input as it was sent."""
+
+    name: str
+    datatype: str
+    shape: Sequence[int]
+    data: list[Any] | bytes | memoryview
+
+
+def name_of(dtype: str | None) -> str:
+    """Numbers of an unknown or unlisted type travel as FP32."""
+    return _BY_DTYPE.get(dtype or "", "FP32")
+
+
+def decode(tensor: Given, field: str) -> NDArray[Any]:
+    _, datatype, shape, data = tensor
+    if datatype not in NAMES:
+        raise wrong(f"{field}.datatype", f"it must be one of {', '.join(NAMES)}.")
+    if not 0 < len(shape) <= _MAX_AXES or min(shape) < 0:
+        raise wrong(f"{field}.shape", f"it must be 1 to {_MAX_AXES} sizes, with the rows first.")
+    if not (size := math.prod(shape)) and math.prod(filter(None, shape)) > _MAX_EMPTY:
+        raise wrong(f"{field}.shape", "it is too large for a tensor with no elements.")
+    try:
+        flat = _listed(data, datatype) if isinstance(data, list) else _raw(data, datatype, size)
+    except (ValueError, struct.error):
+        raise wrong(f"{field}.data", f"it does not hold whole, valid {datatype} values.") from None
+    if flat.size != size:
+        raise wrong(f"{field}.shape", f"{list(shape)} does not fit the number of values sent.")
+    return flat.reshape(shape)
+
+
+def _listed(data: list[Any], datatype: str) -> NDArray[Any]:
+    if datatype != BYTES:
+        return numbers.array(data, _DTYPES.get(datatype, _DTYPES["FP32"]))
+    items, _ = numbers.flatten(data)
+    if not set(map(type, items)) <= {str, bytes}:
+        raise ValueError
+    return np.array([each.encode() if isinstance(each, str) else each for each in items], object)
+
+
+def _raw(data: bytes | memoryview, datatype: str, size: int) -> NDArray[Any]:
+    if datatype == "BF16":  # The upper half of a float32.
+        return (np.frombuffer(data, "<u2").astype(np.uint32) << 16).view(np.float32)
+    if datatype == "BOOL":
+        return np.frombuffer(data, np.uint8) != 0
+    if datatype != BYTES:
+        return np.frombuffer(data, _DTYPES[datatype])
+    items: list[bytes] = []
+    end = 0
+    while end < len(data) and len(items) <= size:
+        start = end + _LENGTH.size
+        end = start + _LENGTH.unpack_from(data, end)[0]
+        items.append(bytes(data[start:end]))
+    if end > len(data):
+        raise ValueError
+    return np.array(items, object)
+
+
+def raw(array: NDArray[Any]) -> bytes:
+    if (datatype := name_of(array.dtype.name)) != BYTES:
+        return array.astype(_DTYPES[datatype], copy=False).tobytes()
+    items = (each.encode() if isinstance(each, str) else each for each in array.ravel())
+    return b"".join(_LENGTH.pack(len(item)) + item for item in items)
+
+
+def listed(array: NDArray[Any], name: str) -> Any:
+    """For JSON, in row-major order."""
+    if array.dtype != object:
+        return array.ravel()
+    try:
+        return [each.decode() if isinstance(each, bytes) else each for each in array.ravel()]
+    except UnicodeDecodeError:
+        raise wrong("outputs", f"{name!r} is not UTF-8. Ask for it as binary_data.") from None

@@ -1,0 +1,129 @@
+"""What an inference request means, over HTTP or gRPC."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell import batches, tensors
+from batchwell.batches import Batch, Column
+from batchwell.errors import suggest
+from batchwell.signature import Tensor
+from client.gateway import replies
+from client.gateway.bodies import off_the_loop
+from client.gateway.catalog import Model
+from client.gateway.gateway import Visit
+from client.gateway.oip import datatypes
+from client.gateway.oip.datatypes import Given
+from client.gateway.refusals import Fields, wrong
+
+Arrays = dict[str, NDArray[Any]]
+
+ROW = "row"
+"""The output that says which row a stream's piece is of."""
+WANTS_LAST_WORD = "triton_enable_empty_final_response"
+
+_FOR_THE_SERVER = ("timeout", "priority", "binary_data_output", WANTS_LAST_WORD)
+_UNSUPPORTED = ("sequence_id", "classification", "shared_memory_region")
+
+
+class Asked(NamedTuple):
+    parameters: dict[str, Any]
+    inputs: list[Given]
+    outputs: list[str]
+    size: int
+
+
+async def infer(visit: Visit, model: Model, asked: Asked) -> Arrays:
+    outputs = await visit.gateway.client.ainfer(*await _work(visit, model, asked))
+    return await off_the_loop(replies.size_of(outputs), _chosen, outputs, model, asked.outputs)
+
+
+async def stream(visit: Visit, model: Model, asked: Asked) -> AsyncGenerator[Arrays, None]:
+    work = await _work(visit, model, asked)
+    async with aclosing(visit.gateway.client.astream(*work)) as pieces:
+        async for row, piece in pieces:
+            found = tensors.named(batches.of_one(piece), tensors.OUTPUT) | {ROW: np.array([row])}
+            yield _only(found, asked.outputs)
+
+
+def refuse_unsupported(parameters: dict[str, Any], field: str) -> None:
+    for name in filter(parameters.get, _UNSUPPORTED):
+        raise wrong(f"{field}.{name}", "it is not supported.")
+
+
+async def _work(visit: Visit, model: Model, asked: Asked) -> tuple[Batch, str, dict[str, Any]]:
+    visit.fields = Fields(row="inputs", params="parameters")
+    refuse_unsupported(asked.parameters, "parameters")
+    timeout_us = asked.parameters.get("timeout", 0)
+    if type(timeout_us) not in (int, float) or not 0 <= timeout_us < 2**64:
+        raise wrong("parameters.timeout", "it must be a number of microseconds.")
+    if timeout_us:
+        visit.shorten(timeout_us / 1e6)
+    params = {
+        name: value for name, value in asked.parameters.items() if name not in _FOR_THE_SERVER
+    }
+    if model.served.signature and model.served.signature.outputs and asked.outputs:
+        _require_known(asked.outputs, [tensor.name for tensor in model.tensors.outputs])
+        params["outputs"] = asked.outputs  # So that the others are not computed.
+    return await off_the_loop(asked.size, _batch, asked.inputs, model), model.name, params
+
+
+def _batch(inputs: list[Given], model: Model) -> Batch:
+    """One tensor is the batch itself, whatever its name. Several are its columns."""
+    if len({tensor.name for tensor in inputs}) != len(inputs) or not inputs:
+        raise wrong("inputs", "there must be at least one, and each needs a name of its own.")
+    described = model.tensors.inputs
+    known = {tensor.name: tensor for tensor in described}
+    if len(inputs) == len(described) == 1:
+        known = {inputs[0].name: described[0]}
+    columns = {
+        tensor.name: _column(tensor, known.get(tensor.name), f"inputs[{index}]")
+        for index, tensor in enumerate(inputs)
+    }
+    if len(inputs) == 1 and not model.served.signature and inputs[0].name not in _keys(model):
+        return columns[inputs[0].name]
+    batch = batches.as_batch(columns)
+    return list(batches.rows(batch)) if _keys(model) else batch
+
+
+def _keys(model: Model) -> list[str]:
+    """Those of its example, if that is a dict. Its rows then come as such dicts."""
+    sketch = None if model.served.signature else model.served.sketch
+    names = [tensor.name for tensor in sketch.inputs] if sketch else []
+    return [] if names == [tensors.INPUT] else names
+
+
+def _column(given: Given, known: Tensor | None, field: str) -> Column:
+    array = datatypes.decode(given, field)
+    if array.dtype != object:
+        return array
+    # Triton's clients are used to giving each text an axis of its own.
+    if array.shape[1:] == (1,) and not (known and len(known.shape or ()) == 2):
+        array = array[:, 0]
+    if known and known.dtype == "bytes":
+        return array.tolist()
+    with suppress(UnicodeDecodeError):
+        return np.frompyfunc(bytes.decode, 1, 1)(array).tolist()
+    if known:
+        raise wrong(f"{field}.data", "the model takes text, and this is not UTF-8.")
+    return array.tolist()
+
+
+def _chosen(outputs: Batch, model: Model, names: list[str]) -> Arrays:
+    exported = model.served.signature.outputs if model.served.signature else []
+    return _only(tensors.named(outputs, exported[0].name if exported else tensors.OUTPUT), names)
+
+
+def _only(found: Arrays, names: list[str]) -> Arrays:
+    _require_known(names, list(found))
+    return {name: found[name] for name in names or found}
+
+
+def _require_known(asked: list[str], names: list[str]) -> None:
+    for index, name in enumerate(asked):
+        if name not in names:
+            hint = suggest(name[:256], names)
+            raise wrong(f"outputs[{index}].name", f"there is no {name[:256]!r}. {hint}")

@@ -1,0 +1,96 @@
+"""What the protocol says of the server and its models. gRPC's messages have the same fields."""
+
+from typing import Any
+
+import msgspec
+
+from batchwell import UnknownModelError, __version__
+from batchwell.signature import Tensor
+from client.gateway.catalog import Catalog, Model
+from client.gateway.gateway import Visit
+from client.gateway.oip import datatypes
+
+VERSION = "1"
+"""Of every model. The workers decide which revision answers."""
+
+
+class ServerMetadata(msgspec.Struct):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(msgspec.Struct):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(msgspec.Struct):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+class IndexEntry(msgspec.Struct):
+    name: str
+    version: str
+    state: str
+
+
+SERVER = ServerMetadata("batchwell", __version__, ["binary_tensor_data", "model_configuration"])
+
+
+async def find(visit: Visit, name: str, version: str) -> Model:
+    model = await visit.find(name[:256])
+    if version not in ("", VERSION):
+        raise UnknownModelError(f"Model {model.name!r} has only the version {VERSION}.")
+    return model
+
+
+async def is_ready(catalog: Catalog) -> bool:
+    """With any model. One that is down should not take the gateway from the others' callers."""
+    if not any(catalog.models.values()):
+        await catalog.look()
+    return any(catalog.models.values())
+
+
+def of(model: Model) -> ModelMetadata:
+    def described(tensors: list[Tensor]) -> list[TensorMetadata]:
+        return [
+            TensorMetadata(t.name, datatypes.name_of(t.dtype), t.shape or [-1]) for t in tensors
+        ]
+
+    inputs, outputs = described(model.tensors.inputs), described(model.tensors.outputs)
+    return ModelMetadata(model.name, [VERSION], model.served.kind or "predictor", inputs, outputs)
+
+
+def config(model: Model) -> dict[str, Any]:
+    """Triton's form. A `max_batch_size` of 0 says that shapes include the rows."""
+
+    def described(tensors: list[TensorMetadata]) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": t.name,
+                "data_type": f"TYPE_{t.datatype}".replace("BYTES", "STRING"),
+                "dims": t.shape,
+            }
+            for t in tensors
+        ]
+
+    found = of(model)
+    return {
+        "name": found.name,
+        "platform": found.platform,
+        "max_batch_size": 0,
+        "input": described(found.inputs),
+        "output": described(found.outputs),
+    }
+
+
+async def index(catalog: Catalog) -> list[IndexEntry]:
+    await catalog.look()
+    models = catalog.models.items()
+    return [IndexEntry(name, VERSION, "READY" if up else "UNAVAILABLE") for name, up in models]

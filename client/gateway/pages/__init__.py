@@ -1,0 +1,63 @@
+"""The status page and the OpenAPI page: files that are served as they are, and the first's data."""
+
+import asyncio
+from contextlib import suppress
+from importlib import resources
+from typing import Any
+
+from batchwell import BatchwellError, JobReport, __version__
+from batchwell.store.presence import WorkerReport
+from client.gateway import replies, snapshots
+from client.gateway.catalog import SAMPLE_EVERY_S
+from client.gateway.replies import Reply
+from client.gateway.routes import Call, Routes
+
+routes = Routes("Pages")
+
+_MOST_JOBS = 50
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_JOB_KEYS = ("id", "state", "model", "output", "done", "total", "failed", "rows_per_s", "error")
+
+
+def _serve_file(path: str, name: str) -> None:
+    content_type = f"{_TYPES[name.rpartition('.')[2]]}; charset=utf-8"
+    reply = Reply((resources.files(__name__) / name).read_bytes(), content_type)
+
+    @routes.add("GET", path, is_polled=True)
+    async def file(call: Call) -> Reply:
+        return reply
+
+
+_serve_file("/", "status.html")
+_serve_file("/docs", "docs.html")
+for _name in ("page.css", "page.js", "status.js", "docs.js"):
+    _serve_file(f"/pages/{_name}", _name)
+
+
+@routes.add("GET", "/pages/status.json", is_polled=True)
+async def status(call: Call) -> Reply:
+    gateway, jobs = call.visit.gateway, list[JobReport]()
+    now = await snapshots.take(gateway)
+    if not now.trouble:
+        with suppress(BatchwellError):  # The next look says why.
+            jobs = await asyncio.to_thread(gateway.client.jobs)
+    jobs.sort(key=lambda job: job.has_ended)
+    return replies.of(
+        {
+            "version": __version__,
+            "flower_url": gateway.options.flower_url,
+            "trouble": now.trouble,
+            "in_flight": len(gateway.under_way),
+            "workers": list(map(_worker, now.workers)),
+            "queues": [queue._asdict() for queue in now.queues],
+            "jobs": [{key: getattr(job, key) for key in _JOB_KEYS} for job in jobs[:_MOST_JOBS]],
+            "more_jobs": max(len(jobs) - _MOST_JOBS, 0),
+            "history": list(gateway.catalog.history),
+            "sample_every_s": SAMPLE_EVERY_S,
+        }
+    )
+
+
+def _worker(worker: WorkerReport) -> dict[str, Any]:
+    keys = ("name", "queue", "state", "device", "device_name", "memory", "models", "reload_errors")
+    return {key: getattr(worker, key) for key in keys}

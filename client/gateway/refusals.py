@@ -1,0 +1,95 @@
+"""Every way in which a request is not answered, as an HTTP status. gRPC's codes follow from it."""
+
+import math
+import re
+from typing import NamedTuple
+
+from batchwell import errors
+
+HUNG_UP = 499
+
+CODES = {
+    400: "invalid_request",
+    401: "invalid_api_key",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    409: "conflict",
+    413: "too_large",
+    415: "unsupported_encoding",
+    422: "invalid_row",
+    429: "overloaded",
+    HUNG_UP: "hung_up",
+    500: "internal_error",
+    503: "unavailable",
+    504: "timeout",
+}
+
+# The first that fits.
+_STATUSES: dict[type[errors.BatchwellError], int] = {
+    errors.UnknownModelError: 404,
+    errors.UnknownIdError: 404,
+    errors.LimitError: 413,
+    errors.InputError: 400,
+    errors.OverloadedError: 429,
+    errors.ResultTimeoutError: 504,
+    errors.DeadlineError: 504,
+    errors.CancelledError: 409,
+    errors.RedisUnavailableError: 503,
+    errors.LostError: 503,
+}
+# An error crosses Redis as its class and message alone, so the row is read from the message.
+_ROW = re.compile(r" (?:failed|crashed) on row (\d+): (\w*)")
+_ABOUT_A_VALUE = re.compile(r"(Value|Type|Key|Index|Attribute|Overflow|\w+code)Error")
+# A message may quote its caller, and gRPC drops a status of more than a few kilobytes.
+_LONGEST_MESSAGE = 800
+
+
+class Fields(NamedTuple):
+    """What a protocol calls the parts of a request."""
+
+    batch: str = "inputs"
+    row: str = "inputs[{}]"
+    params: str = "params"
+
+
+class Refusal(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        field: str | None = None,
+        *,
+        code: str | None = None,
+        retry_after_s: float = 1,
+    ) -> None:
+        self.status, self.field, self.code = status, field, code or CODES[status]
+        message = message.encode(errors="backslashreplace").decode()
+        self.message = message[:_LONGEST_MESSAGE] + "..." * (len(message) > _LONGEST_MESSAGE)
+        self.headers = (
+            {"retry-after": str(math.ceil(retry_after_s))} if status in (429, 503) else {}
+        )
+
+    @classmethod
+    def of(cls, error: Exception, fields: Fields) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if not isinstance(error, errors.BatchwellError):
+            return cls(500, "The gateway failed. Its log has the place, under this request's id.")
+        message = str(error)
+        status = next((s for kind, s in _STATUSES.items() if isinstance(error, kind)), 500)
+        if isinstance(error, errors.UnknownModelError):
+            return cls(status, message, "model", code="model_not_found")
+        if isinstance(error, errors.OverloadedError):
+            return cls(status, message, retry_after_s=error.retry_after_s)
+        if (row := _ROW.search(message)) and (status == 400 or _ABOUT_A_VALUE.fullmatch(row[2])):
+            return wrong(fields.row.format(row[1]), message, 400 if status == 400 else 422)
+        if status == 400:
+            is_from_the_model = message.startswith(("Model ", "A pipeline"))
+            return wrong(fields.params if is_from_the_model else fields.batch, message)
+        return cls(status, message, code="model_error" if row else None)
+
+
+def wrong(field: str, problem: str, status: int = 400) -> Refusal:
+    """The field leads the message, as some protocols have no other place for it."""
+    return Refusal(status, f"{field[:200]}: {problem}", field[:200])

@@ -1,0 +1,58 @@
+"""What an HTTP route answers with."""
+
+from collections.abc import AsyncGenerator, Callable, Mapping
+from typing import Any, NamedTuple
+
+from batchwell import batches
+from batchwell.batches import Batch
+from batchwell.tensors import as_json
+from client.gateway.bodies import off_the_loop
+
+JSON, EVENTS = "application/json", "text/event-stream"
+
+_SLICE_BYTES, _SLICE_ROWS = 2**20, 1024
+_ROW_BYTES = 2**10  # A guess, for rows that are not in an array.
+
+
+class Reply(NamedTuple):
+    body: bytes | AsyncGenerator[bytes, None]
+    """Until a generator has given its first piece, it may still refuse the request."""
+    content_type: str = JSON
+    status: int = 200
+    headers: Mapping[str, str] = {}
+
+
+def of(value: Any, status: int = 200, headers: Mapping[str, str] = {}) -> Reply:
+    return Reply(as_json(value), JSON, status, headers)
+
+
+def event(name: str, value: Any) -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), as_json(value))
+
+
+def size_of(batch: Batch) -> int:
+    return batches.array_bytes(batch) or batches.count(batch) * _ROW_BYTES
+
+
+async def with_rows(
+    fields: dict[str, Any],
+    name: str,
+    batch: Batch,
+    shown: Callable[[int, Any], Any] = lambda index, row: row,
+) -> Reply:
+    """An object with a list of rows. A long one is written in slices, as JSON is far larger."""
+    rows = batches.count(batch)
+    step = min(max(_SLICE_BYTES * rows // (size_of(batch) or 1), 1), _SLICE_ROWS)
+    head = as_json(fields | {name: []}).removesuffix(b"]}")
+
+    async def written(start: int) -> bytes:
+        part = batches.take(batch, slice(start, start + step))
+        listed = (shown(*numbered) for numbered in enumerate(batches.rows(part), start))
+        return await off_the_loop(size_of(part), lambda: as_json(list(listed))[1:-1])
+
+    async def slices() -> AsyncGenerator[bytes, None]:
+        for start in range(0, rows, step):
+            yield (b"," if start else head) + await written(start)
+        yield b"]}"
+
+    return Reply(slices() if rows > step else head + await written(0) + b"]}")

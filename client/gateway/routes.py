@@ -1,0 +1,59 @@
+"""How a route is declared. The OpenAPI document is made from the same declarations."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from starlette.requests import Request
+
+from client.gateway import bodies
+from client.gateway.gateway import Visit
+from client.gateway.replies import JSON, Reply
+
+T = TypeVar("T")
+
+
+class Call(NamedTuple):
+    visit: Visit
+    request: Request
+    body: bytearray
+
+    async def json(self, kind: type[T]) -> T:
+        return await bodies.off_the_loop(len(self.body), bodies.decode, self.body, kind)
+
+
+Handler = Callable[[Call], Awaitable[Reply]]
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Handler
+    """Its docstring is the route's description."""
+    takes: type | None = None
+    gives: Any = None
+    content_type: str = JSON
+    status: int = 200
+    is_work: bool = False
+    """It counts towards the concurrency limit."""
+    is_polled: bool = False
+    """It is logged only if it fails."""
+    is_open: bool = False
+    """It needs no key."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.method}:{self.path}"
+
+
+class Routes(list[Route]):
+    def __init__(self, title: str) -> None:
+        self.title = title
+
+    def add(self, method: str, *paths: str, **traits: Any) -> Callable[[Handler], Handler]:
+        def declare(handler: Handler) -> Handler:
+            self.extend(Route(method, path, handler, **traits) for path in paths)
+            return handler
+
+        return declare

@@ -1,0 +1,29 @@
+"""The cluster at one moment, for the metrics and the status page. Both go on without Redis."""
+
+import asyncio
+from typing import NamedTuple
+
+from batchwell import BatchwellError
+from batchwell.store.presence import WorkerReport
+from client import waiting
+from client.gateway.gateway import Gateway
+
+
+class Snapshot(NamedTuple):
+    workers: list[WorkerReport]
+    queues: list[waiting.Waiting]
+    trouble: str | None
+
+
+async def take(gateway: Gateway) -> Snapshot:
+    await (catalog := gateway.catalog).look()
+    if catalog.trouble:
+        return Snapshot([], [], catalog.trouble)
+    # A model's queues matter most to an autoscaler once its last worker has gone.
+    workers, models = catalog.cluster.workers, list(catalog.last_seen)
+    try:
+        with gateway.app.link.reaching():
+            queues = await asyncio.to_thread(waiting.survey, gateway.app, workers, models)
+    except BatchwellError as error:
+        return Snapshot(workers, [], str(error))
+    return Snapshot(workers, queues, None)
