@@ -41,7 +41,8 @@ class Bench:
 
 
 class Service:
-    def __init__(self, client: Client, app: App) -> None:
+    def __init__(self, cluster: LocalCluster, client: Client, app: App) -> None:
+        self.cluster = cluster
         self.client, self.redis, self._router = client, app.link.redis, app.link.router
         self.device = self._router.cluster().workers[0].device
 
@@ -62,7 +63,7 @@ def serving(model: str, workers: int = 1) -> Iterator[Service]:
             Client(cluster.url) as client,
             App("bench", cluster.url) as app,
         ):
-            yield Service(client, app)
+            yield Service(cluster, client, app)
 
 
 def parser(module: str, measures: Collection[str]) -> argparse.ArgumentParser:

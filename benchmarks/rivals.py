@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,13 @@ class Turn(NamedTuple):
     """Requests a second. The three figures for requests are NaN for a library."""
     p95_ms: float
     alone_ms: float
+    cosine: float
+
+
+class Crowd(NamedTuple):
+    per_s: float
+    seconds: tuple[float, ...]
+    """Each request's."""
     cosine: float
 
 
@@ -57,10 +65,10 @@ def peers(bench: Bench) -> Lines:
                 turns.append(_take_turn(ours, texts, reference))
                 ceilings.append(ceiling.operations_per_s(service.device, choice.precision) / work)
             duels[entry].append(Duel(turns[-1], theirs))
-            print(_name(entry), duels[entry][-1], file=sys.stderr)
+            print(name_of(entry), duels[entry][-1], file=sys.stderr)
     setup = f"{choice.runtime}, {choice.precision}, {choice.batch_tokens} tokens"
     everyone = {("Batchwell", setup): turns}
-    everyone |= {(_name(e), e.setup): [duel.theirs for duel in each] for e, each in duels.items()}
+    everyone |= {(name_of(e), e.setup): [duel.theirs for duel in each] for e, each in duels.items()}
     bench.appendix.append(_table(everyone))
     if bench.chart:
         bench.chart.write_text(_chart(everyone, statistics.median(ceilings)))
@@ -86,14 +94,19 @@ def _against_the_fastest(duels: dict[Entry, list[Duel]]) -> Lines:
         return best((e for e in duels if not np.isnan(medians[e])), key=medians.get, default=None)
 
     if (entry := fastest("job")) and len(duels) > 1:
-        yield "A job, against the fastest peer", _lead(duels[entry], "job"), ">= 1.5x", _name(entry)
+        yield (
+            "A job, against the fastest peer",
+            _lead(duels[entry], "job"),
+            ">= 1.5x",
+            name_of(entry),
+        )
     if entry := fastest("callers"):
         what = f"{CALLERS} callers, against the fastest peer"
-        yield f"{what}: rate", _lead(duels[entry], "callers"), ">= 2.5x", _name(entry)
-        yield f"{what}: p95", _lead(duels[entry], "p95_ms"), "< 1x", _name(entry)
+        yield f"{what}: rate", _lead(duels[entry], "callers"), ">= 2.5x", name_of(entry)
+        yield f"{what}: p95", _lead(duels[entry], "p95_ms"), "< 1x", name_of(entry)
     if entry := fastest("alone_ms", min):
         what = "One caller's median latency, against the fastest peer's"
-        yield what, _lead(duels[entry], "alone_ms"), "<= 1x", _name(entry)
+        yield what, _lead(duels[entry], "alone_ms"), "<= 1x", name_of(entry)
 
 
 def _entries(bench: Bench, encoder: Any, device: str, precision: str) -> list[Entry]:
@@ -106,25 +119,32 @@ def _entries(bench: Bench, encoder: Any, device: str, precision: str) -> list[En
 
 def _take_turn(peer: Peer, texts: list[str], reference: np.ndarray) -> Turn:
     seconds, vectors = _timed(peer.job, texts)
-    turn = Turn(len(texts) / seconds, np.nan, np.nan, np.nan, lowest_cosine(vectors, reference))
+    turn = Turn(len(texts) / seconds, np.nan, np.nan, np.nan, _checked(vectors, reference))
     if ask := peer.ask:
-        asked = texts[: len(texts) // 2]
-        with ThreadPoolExecutor(CALLERS) as pool:
-            seconds, crowd = _timed(
-                lambda rows: list(pool.map(lambda t: _timed(ask, t), rows)), asked
-            )
-        alone = [_timed(ask, text) for text in texts[:_SINGLES]]
-        cosines = (
-            lowest_cosine([v for _, v in each], reference[: len(each)]) for each in (crowd, alone)
-        )
+        many = crowd(ask, texts[: len(texts) // 2], reference)
+        alone = crowd(ask, texts[:_SINGLES], reference, callers=1)
         turn = turn._replace(
-            callers=len(asked) / seconds,
-            p95_ms=1e3 * float(np.percentile([took for took, _ in crowd], 95)),
-            alone_ms=1e3 * statistics.median(took for took, _ in alone),
-            cosine=min(turn.cosine, *cosines),
+            callers=many.per_s,
+            p95_ms=1e3 * float(np.percentile(many.seconds, 95)),
+            alone_ms=1e3 * statistics.median(alone.seconds),
+            cosine=min(turn.cosine, many.cosine, alone.cosine),
         )
-    assert turn.cosine >= _LOWEST_COSINE, f"a row's cosine to fp32 is {turn.cosine}"
     return turn
+
+
+def crowd(
+    ask: Callable[[str], Any], texts: list[str], reference: np.ndarray, callers: int = CALLERS
+) -> Crowd:
+    with ThreadPoolExecutor(callers) as pool:
+        took, answers = _timed(lambda rows: list(pool.map(partial(_timed, ask), rows)), texts)
+    seconds, vectors = zip(*answers, strict=True)
+    return Crowd(len(texts) / took, seconds, _checked(vectors, reference))
+
+
+def _checked(vectors: Any, reference: np.ndarray) -> float:
+    cosine = lowest_cosine(vectors, reference[: len(vectors)])
+    assert cosine >= _LOWEST_COSINE, f"a row's cosine to fp32 is {cosine}"
+    return cosine
 
 
 def _timed(run: Callable[[Any], Any], given: Any) -> tuple[float, Any]:
@@ -133,7 +153,7 @@ def _timed(run: Callable[[Any], Any], given: Any) -> tuple[float, Any]:
     return time.perf_counter() - started, found
 
 
-def _name(entry: Entry) -> str:
+def name_of(entry: Entry) -> str:
     return f"{entry.name}, {'best' if entry.is_best else 'defaults'}"
 
 

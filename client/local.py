@@ -65,10 +65,10 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def start_gateway(self, port: int, *flags: str) -> Child:
+    def start_gateway(self, port: int) -> Child:
         """It stops before the workers, which have its last requests to answer."""
         flower = f"http://{LOOPBACK}:{self._flower_port}" if self._flower_port else ""
-        flags = (f"--port={port}", f"--flower-url={flower}", "--no-access-log", *flags)
+        flags = (f"--port={port}", f"--flower-url={flower}", "--no-access-log")
         gateway = self._start("The gateway", "client", "serve", *flags)
         self._stack.callback(children.stop, [gateway])
         children.wait_until(lambda: children.is_listening(port), self.children)
