@@ -140,7 +140,9 @@ class Attempt:
         return bool(self._request.chord) and self._request.id == self.id
 
     def _end(self, error: BatchwellError | None) -> BatchwellError | None:
-        return self._link.records.end(self.id, error, self._app.backend.expires, self.lease)
+        standing = self._link.records.end(self.id, error, self._app.backend.expires, self.lease)
+        self._request.has_ended_its_record = True
+        return standing
 
     def resume_if_stored(self, record: Record) -> None:
         """A worker died between storing the outcome and telling the user's chord of it."""

@@ -56,6 +56,12 @@ class OwnTask(Task):
         except Abandoned:
             raise celery.exceptions.Reject("the worker is stopping", requeue=True) from None
 
+    def after_return(self, status: str, result: Any, id: str, *_: Any) -> None:
+        """Celery has just stored the outcome, perhaps after its caller forgot the work."""
+        has_stored = getattr(self.request, "has_ended_its_record", False) and not self.ignore_result
+        if has_stored and not self.app.link.records.exists(id):
+            self.app.backend.discard(id)
+
     def _attempt(self, attempt: Attempt, /, *args: Any, **kwargs: Any) -> Any:
         try:
             with self.app.link.reaching():

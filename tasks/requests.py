@@ -66,6 +66,7 @@ class Infer(OwnTask):
     def after_return(self, status: str, result: Any, id: str, args: Any, *_: Any) -> None:
         # Only now: had the worker died before storing the outcome, another would need the rows.
         app.link.payloads.free(names_in(args[0] if args else None))
+        super().after_return(status, result, id)
 
 
 @app.task(base=Infer, name=names.INFER, shared=False, typing=False)

@@ -154,6 +154,8 @@ class ResultBackend(CanvasBackend):
                 with suppress(WireError):  # The record of a newer release. Its payloads expire.
                     if record := link.records.get(id):
                         self.free(id, record.order)
+                    else:  # It was forgotten in this very moment.
+                        self.forget(id)
         return standing
 
     def free(self, id: str, order: Order) -> None:

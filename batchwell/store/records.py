@@ -271,6 +271,9 @@ class Records:
             return None
         return Record(_order(order), bool(sent), int(done or 0), bool(end), _error(end))
 
+    def exists(self, id: str) -> bool:
+        return bool(self._server.exists(self._key(id)))
+
     def unfinished_jobs(self) -> dict[str, Record]:
         index = self._server.key("batchwell:jobs")
         ids: Any = self._server.smembers(index)
