@@ -17,12 +17,14 @@ from batchwell.broker.sharing import Call, GoAlone, Sharing
 from batchwell.broker.streaming import Patience
 from batchwell.broker.waiting import Wait, outputs_of
 from batchwell.broker.watch import Watch
-from batchwell.errors import BatchwellError, ConfigError
+from batchwell.errors import ConfigError
 from batchwell.store.records import Progress
 from batchwell.store.reports import JobReport
 
 _Params = Mapping[str, Any] | None
 _Path = str | os.PathLike[str]
+
+_TIDY_S = 1.0
 
 
 class Job:
@@ -126,7 +128,7 @@ class Client:
             return seat.learn(await job.aget(seat.time_left))
         finally:
             if unwanted := sharing.leave(seat) or (job and job.id):
-                await asyncio.shield(asyncio.to_thread(self._app.backend.discard, unwanted))
+                await _briefly(self._app.backend.discard, unwanted)
 
     def submit(
         self,
@@ -146,14 +148,20 @@ class Client:
         self, batch: Any, model: str | None = None, params: _Params = None, **options: Any
     ) -> Job:
         """If it is cancelled, nothing stays in Redis."""
-        sending = asyncio.ensure_future(
-            asyncio.to_thread(self.submit, batch, model, params, **options)
-        )
+        sent: futures.Future[Job] = futures.Future()
+        sent.set_running_or_notify_cancel()  # Its thread cannot be stopped.
+
+        def send() -> None:
+            try:
+                sent.set_result(self.submit(batch, model, params, **options))
+            except BaseException as error:
+                sent.set_exception(error)
+
+        asyncio.get_running_loop().run_in_executor(None, send)
         try:
-            return await asyncio.shield(sending)
+            return await asyncio.wrap_future(sent)
         except asyncio.CancelledError:
-            with suppress(BatchwellError):  # Its thread goes on sending.
-                await asyncio.to_thread(self._app.backend.discard, (await sending).id)
+            await _briefly(lambda: sent.exception() or self._app.backend.discard(sent.result().id))
             raise
 
     def stream(
@@ -280,6 +288,13 @@ class _NoConfigModule(AppLoader):
 
     def read_configuration(self, env: str = "") -> None:
         return None
+
+
+async def _briefly(tidy: Callable[..., object], *arguments: Any) -> None:
+    """It goes on in its thread if Redis is slow, or the caller is cancelled."""
+    await asyncio.wait(
+        [asyncio.get_running_loop().run_in_executor(None, tidy, *arguments)], timeout=_TIDY_S
+    )
 
 
 @contextmanager

@@ -196,6 +196,7 @@ def test_errors_have_their_status_and_name_the_field(site, triton):
     [
         ({"shape": [3], "data": [1, 2]}, b"", "inputs[0].shape"),
         ({"shape": [10**12, 0], "data": []}, b"", "inputs[0].shape"),
+        ({"shape": [3, 2], "data": [[1, 2, 3], [4, 5, 6]]}, b"", "inputs[0].shape"),
         ({"shape": [], "data": [1]}, b"", "inputs[0].shape"),
         ({"data": [128]}, b"", "inputs[0].data"),
         ({"data": [1.5]}, b"", "inputs[0].data"),
@@ -253,6 +254,24 @@ def test_a_grpc_stream_gives_a_streaming_models_pieces(streamed):
         for each in (*pieces, last)
     ]
     assert finals == [False, False, False, True]
+
+
+def test_a_deadline_that_falls_during_a_write_spares_the_rest_of_the_stream(site):
+    slow, next_one = (
+        pb.ModelInferRequest(model_name="counts"),
+        pb.ModelInferRequest(model_name="echo"),
+    )
+    slow.parameters["timeout"].int64_param, slow.parameters["size"].int64_param = 10**6, 2**20
+    for request in (slow, next_one):
+        request.inputs.add(name="x", datatype="INT64", shape=[1]).contents.int64_contents.append(
+            9999
+        )
+    with grpc.insecure_channel(site.http.address) as channel:
+        stub = service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        unread = stub.ModelStreamInfer(iter([slow, next_one]))
+        until(lambda: "model=counts status=504" in site.http.process.log())
+        *_, late, answer = unread
+    assert "No answer came" in late.error_message and answer.infer_response.model_name == "echo"
 
 
 def test_a_grpc_caller_who_leaves_cancels_the_work(site, streamed):

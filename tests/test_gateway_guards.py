@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 import requests
 import tritonclient.grpc as triton
@@ -241,6 +242,20 @@ def test_on_sigterm_it_answers_what_is_under_way(guarded):
         assert over_http.result().ok and over_grpc.result().as_numpy("row") == [[0]]
         assert api.process.wait(60) == 0
     assert "Traceback" not in api.process.log()
+
+
+def test_a_deadline_holds_while_redis_is_silent(site):
+    worker, api = site.start_worker(), site.gateway()
+    site.await_ready(worker)
+    assert api.infer([1]).ok
+    redis = psutil.Process(site.redis.info()["process_id"])
+    redis.suspend()
+    try:
+        assert api.infer([1], headers={"X-Timeout": "0.2"}).status_code in (503, 504)
+        until(lambda: "has been silent" in api.infer([1], headers={"X-Timeout": "5"}).text)
+    finally:
+        redis.resume()
+    until(lambda: api.infer([1]).ok)
 
 
 def test_with_no_worker_or_no_redis_it_says_503_and_recovers(tmp_path):

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import zlib
+from contextlib import closing
 
 import pytest
 from harness import DESCRIBES, PROBE, column, new_site, until
@@ -110,6 +111,7 @@ def test_a_body_may_be_compressed(api):
         (b'{"inputs": [1], "model": "/etc/passwd"}', 404, "model"),
         (b'{"inputs": [1, "refuse"], "model": "probe"}', 400, "inputs[1]"),
         (b'{"inputs": [1, 2, "raise"], "model": "probe"}', 422, "inputs[2]"),
+        (b'{"inputs": [1, 2], "model": "sums"}', 422, "inputs[0]"),
         (b'{"inputs": [1], "model": "probe", "params": {"returns": "none"}}', 500, None),
         (b'{"inputs": [1], "model": "elsewhere"}', 503, None),
     ],
@@ -140,6 +142,27 @@ def test_a_stream_ends_with_done_or_its_error(api):
     assert (len(pieces), name, "a negative row" in last["error"]["message"]) == (2, "error", True)
     assert next(events(api.infer(["a\n\nb"], path="/v1/stream")))[1]["piece"] == "a\n\nb"
     assert problem(api.infer([1], "counts", "/v1/stream", params={"no": 1})) == (400, "params")
+
+
+def test_a_stream_blames_a_row_that_it_cannot_use(api):
+    assert problem(api.infer(["a"], "counts", "/v1/stream")) == (422, "inputs")
+
+
+def test_a_caller_who_offers_an_upgrade_is_answered_without_one(api):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": ""}
+    with closing(http.client.HTTPConnection(api.address)) as caller:
+        for row in (1, 2):
+            caller.request("POST", "/v1/infer", json.dumps({"inputs": [row]}), offer)
+            assert json.load(caller.getresponse()) == {"outputs": [row]}
+
+
+def test_deadlines_that_fall_as_the_answer_comes_leave_nothing(site, api):
+    timeout_s, statuses = 0.01, set()
+    for _ in range(200):
+        statuses.add(status := api.infer([1], headers={"X-Timeout": str(timeout_s)}).status_code)
+        timeout_s *= 0.85 if status == 200 else 1.1
+    assert statuses == {200, 504}
+    until(lambda: not site.keys())
 
 
 def test_a_job_is_submitted_watched_fetched_and_forgotten(site, api):
@@ -194,7 +217,7 @@ def test_hanging_up_stops_a_models_stream(site, api):
 def test_a_deadline_is_504_and_drops_the_work(site, api):
     gate = site.gate()
     reply = api.infer([1], "probe", headers={"X-Timeout": "0.2"}, params=gate.params)
-    assert (reply.status_code, site.keys("batchwell:record:")) == (504, [])
+    assert reply.status_code == 504 and until(lambda: not site.keys("batchwell:record:"))
     gate.open()
     assert problem(api.infer([1], headers={"X-Timeout": "nan"})) == (400, "X-Timeout")
 

@@ -214,7 +214,7 @@ def _snapshot(call: Call) -> tuple[Hashable, Call] | None:
         return None
     with suppress(BatchwellError, TypeError):
         batch = batches.as_batch(call.batch)
-        if 0 < batches.count(batch) <= _MOST_ROWS and batches.array_bytes(batch) <= INLINE_BYTES:
+        if 0 < batches.count(batch) <= _MOST_ROWS and _may_be_small([batch, call.params]):
             rows, params = wire.dumps(batch), wire.dumps(dispatch.checked(call.params))
             if len(rows) <= INLINE_BYTES and len(params) <= _MOST_PARAMS_BYTES:
                 call = call._replace(batch=wire.loads(rows), params=wire.loads(params))
@@ -222,6 +222,21 @@ def _snapshot(call: Call) -> tuple[Hashable, Call] | None:
                 hash(key)
                 return key, call
     return None
+
+
+def _may_be_small(values: list[Any]) -> bool:
+    """It stops at the limit. Encoding a huge row to weigh it would hold up an event loop."""
+    room = INLINE_BYTES
+    for value in values:
+        if isinstance(value, np.ndarray):
+            room -= value.nbytes
+        elif isinstance(value, str | bytes | list | tuple | dict):
+            room -= len(value)
+        if room < 0:
+            return False
+        if isinstance(value, list | tuple | dict):
+            values += value.values() if isinstance(value, dict) else value
+    return True
 
 
 def _outline(outputs: Batch) -> object:

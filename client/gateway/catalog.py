@@ -5,6 +5,8 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+import msgspec
+
 from batchwell.broker.app import App
 from batchwell.broker.routing import Cluster
 from batchwell.errors import BatchwellError
@@ -44,7 +46,8 @@ class Catalog:
     async def look(self) -> None:
         if self._looking is None or self._looking.done():
             self._looking = asyncio.create_task(self._look())
-        await asyncio.shield(self._looking)
+        if not (await asyncio.wait([self._looking], timeout=_GONE_S))[0]:
+            self.cluster, self.trouble = Cluster([]), f"Redis has been silent for {_GONE_S:g} s."
 
     async def find(self, name: str | None) -> Model:
         """A model that has a worker. None stands for the default."""
@@ -85,7 +88,7 @@ class Catalog:
     async def _look(self) -> None:
         try:
             self.cluster, self.trouble = Cluster(await asyncio.to_thread(self._workers)), None
-        except BatchwellError as error:
+        except (BatchwellError, msgspec.DecodeError) as error:
             self.cluster, self.trouble = Cluster([]), str(error)
         now, rates = time.monotonic(), dict.fromkeys(self.cluster.chunk_rows, 0.0)
         for worker in self.cluster.workers:

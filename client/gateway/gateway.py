@@ -110,6 +110,11 @@ class Visit:
         """A stream's deadline is for its next piece."""
         self._end_in(self._timeout_s)
 
+    def restart(self) -> None:
+        """The caller's own deadline has been met."""
+        self._timeout_s = self._options.timeout_s
+        self.renew()
+
     def interrupt(self, refusal: Refusal) -> None:
         """From another task. The work is cancelled."""
         self._end_in(0)

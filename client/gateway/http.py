@@ -16,6 +16,8 @@ from client.gateway.refusals import HUNG_UP, Refusal, wrong
 from client.gateway.replies import Reply
 from client.gateway.routes import Call, Route
 
+_SLICE_BYTES = 2**20
+_LAST_WORD_S = 2.0
 _ALWAYS = {
     "cache-control": "no-store",
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
@@ -71,7 +73,8 @@ class _Endpoint:
                 async with _until_hang_up(receive, visit):
                     await answer.give(await route.handler(Call(visit, request, body)))
         except Refusal as refusal:
-            await answer.refuse(refusal, request)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(answer.refuse(refusal, request), _LAST_WORD_S)
 
     def _admit(self, request: Request, route: Route | None, visit: Visit) -> Route:
         headers, access = request.headers, self._gateway.access
@@ -120,7 +123,10 @@ class _Answer:
     async def give(self, reply: Reply) -> None:
         if isinstance(reply.body, bytes):
             await self._begin(reply, {"content-length": str(len(reply.body))})
-            await self._write(reply.body, is_last=True)
+            # In slices, so that one which is never read runs into its deadline.
+            for start in range(0, len(reply.body) or 1, _SLICE_BYTES):
+                end = start + _SLICE_BYTES
+                await self._write(reply.body[start:end], is_last=end >= len(reply.body))
             return
         async with aclosing(reply.body) as pieces:
             async for piece in pieces:

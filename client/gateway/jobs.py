@@ -8,8 +8,10 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
+import batchwell
 from batchwell import BatchwellError, Client, JobReport, UnknownIdError, batches
 from client.gateway import plain, replies
+from client.gateway.gateway import STOPPING
 from client.gateway.refusals import Refusal
 from client.gateway.replies import EVENTS, Reply
 from client.gateway.routes import Call, Routes
@@ -69,6 +71,8 @@ async def watch_job(call: Call) -> Reply:
             if job != last or time.monotonic() > repeat_at:
                 last, repeat_at = job, time.monotonic() + _REPEAT_EVERY_S
                 yield replies.event("progress", job)
+            if call.visit.gateway.stopping.is_set():
+                raise Refusal(503, STOPPING)
             call.visit.renew()
             await asyncio.sleep(_LOOK_EVERY_S)
         yield replies.event("done", job)
@@ -79,11 +83,7 @@ async def watch_job(call: Call) -> Reply:
 @routes.add("GET", "/v1/jobs/{id}/result", gives=plain.Outputs, is_work=True)
 async def fetch_job(call: Call) -> Reply:
     """Wait for a job's outputs. After a timeout it goes on, and you may ask again."""
-    try:
-        job = await asyncio.to_thread(call.visit.gateway.client.job, _id(call))
-    except UnknownIdError:
-        await _look(call)
-        raise Refusal(409, "This is a file job, whose result is the file it writes.") from None
+    job = await _of_a_batch(call)
     return await plain.with_outputs(await job.aget())
 
 
@@ -98,13 +98,20 @@ async def cancel_job(call: Call) -> Reply:
 @routes.add("DELETE", "/v1/jobs/{id}", status=204)
 async def forget_job(call: Call) -> Reply:
     """Free a job's result now, ahead of its expiry. A running job is stopped."""
-    client = call.visit.gateway.client
-    await asyncio.to_thread(lambda: client.job(_id(call)).forget())
+    await asyncio.to_thread((await _of_a_batch(call)).forget)
     return Reply(b"", status=204)
 
 
 def _id(call: Call) -> str:
     return call.request.path_params["id"]
+
+
+async def _of_a_batch(call: Call) -> batchwell.Job:
+    try:
+        return await asyncio.to_thread(call.visit.gateway.client.job, _id(call))
+    except UnknownIdError:
+        await _look(call)
+        raise Refusal(409, "This is a file job, whose result is the file it writes.") from None
 
 
 async def _look(call: Call) -> Job:

@@ -5,17 +5,24 @@ Every use of uvicorn's inner names is here.
 
 import asyncio
 import errno
+import logging
+import re
 import socket
 import ssl
 from typing import Any
 
+from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from batchwell.errors import ConfigError
 from client.gateway.options import Options
 
 _HTTP2 = b"PRI * HTTP/2.0"
+_UPGRADE = re.compile(rb"\r\nupgrade: *h2c", re.IGNORECASE)
 _MAX_HEAD_BYTES = 2**16
+
+# It would warn of each such offer, and advise installing WebSockets.
+logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
 
 
 def resolve(options: Options) -> tuple[socket.AddressFamily, Any]:
@@ -58,7 +65,7 @@ class Connection(HttpToolsProtocol):
 
     def __init__(self, grpc_path: str, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._grpc_path = grpc_path
+        self._grpc_path, self._arguments = grpc_path, arguments
         self._opening: bytes | None = b""
         self._head_bytes: int | None = None
 
@@ -74,6 +81,9 @@ class Connection(HttpToolsProtocol):
             if _HTTP2.startswith(data[: len(_HTTP2)]):
                 return
             self._opening = None
+            if _UPGRADE.search(data):
+                self._leave_to_h11(data)
+                return
         if self._head_bytes is not None:
             self._head_bytes += len(data)
         super().data_received(data)
@@ -96,11 +106,23 @@ class Connection(HttpToolsProtocol):
             self.timeout_keep_alive, self.timeout_keep_alive_handler
         )
 
-    def _pass_on(self, opening: bytes) -> None:
+    def timeout_keep_alive_handler(self) -> None:
+        self.transport.abort()  # Closing would wait for a caller who reads nothing.
+
+    def _leave_to_h11(self, opening: bytes) -> None:
+        """httptools drops the body of a request that offers an upgrade, as Java's do."""
+        self._hand_over(protocol := H11Protocol(**self._arguments))
+        protocol.connection_made(self.transport)
+        protocol.data_received(opening)
+
+    def _hand_over(self, protocol: asyncio.Protocol) -> None:
         self._unset_keepalive_if_required()
         self.connections.discard(self)
+        self.transport.set_protocol(protocol)
+
+    def _pass_on(self, opening: bytes) -> None:
         self.transport.pause_reading()
-        self.transport.set_protocol(outer := _Relay(self.transport))
+        self._hand_over(outer := _Relay(self.transport))
         self.tasks.add(task := self.loop.create_task(outer.join(self._grpc_path, opening)))
         task.add_done_callback(self.tasks.discard)
 

@@ -39,8 +39,10 @@ _STATUSES: dict[type[errors.BatchwellError], int] = {
     errors.LostError: 503,
 }
 # An error crosses Redis as its class and message alone, so the row is read from the message.
-_ROW = re.compile(r" (?:failed|crashed) on row (\d+): (\w*)")
-_ABOUT_A_VALUE = re.compile(r"(Value|Type|Key|Index|Attribute|Overflow|\w+code)Error")
+_ROW = re.compile(r" (?:failed|crashed) on row (\d+): ")
+_ABOUT_A_VALUE = re.compile(
+    r"(?:on row \d+|^Model '[^']*'): \w*(?:Value|Type|Key|Index|Attribute|Axis|Overflow|code)Error:"
+)
 # A message may quote its caller, and gRPC drops a status of more than a few kilobytes.
 _LONGEST_MESSAGE = 800
 
@@ -82,12 +84,15 @@ class Refusal(Exception):
             return cls(status, message, "model", code="model_not_found")
         if isinstance(error, errors.OverloadedError):
             return cls(status, message, retry_after_s=error.retry_after_s)
-        if (row := _ROW.search(message)) and (status == 400 or _ABOUT_A_VALUE.fullmatch(row[2])):
-            return wrong(fields.row.format(row[1]), message, 400 if status == 400 else 422)
-        if status == 400:
-            is_from_the_model = message.startswith(("Model ", "A pipeline"))
-            return wrong(fields.params if is_from_the_model else fields.batch, message)
-        return cls(status, message, code="model_error" if row else None)
+        if isinstance(error, errors.PredictorError) and _ABOUT_A_VALUE.search(message):
+            status = 422
+        if status not in (400, 422):
+            is_the_models = isinstance(error, errors.PredictorError)
+            return cls(status, message, code="model_error" if is_the_models else None)
+        if row := _ROW.search(message):
+            return wrong(fields.row.format(row[1]), message, status)
+        is_of_params = status == 400 and message.startswith(("Model ", "A pipeline"))
+        return wrong(fields.params if is_of_params else fields.batch, message, status)
 
 
 def wrong(field: str, problem: str, status: int = 400) -> Refusal:

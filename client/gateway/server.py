@@ -1,6 +1,7 @@
 """Starts the gateway, and stops it once what is under way has been answered."""
 
 import asyncio
+import gc
 import logging
 import resource
 import socket
@@ -39,6 +40,9 @@ def run(options: Options) -> None:
             resource.setrlimit(
                 resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
             )
+        # Python would walk a large body's lists again and again while they were being decoded.
+        gc.freeze()
+        gc.set_threshold(100_000)
         uvloop.run(_serve(Gateway(options, access, client, app), listener, tls))
 
 

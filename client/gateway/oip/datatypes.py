@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.signature import Tensor
 from client.gateway import numbers
 from client.gateway.refusals import wrong
 
@@ -42,6 +43,12 @@ def name_of(dtype: str | None) -> str:
     return _BY_DTYPE.get(dtype or "", "FP32")
 
 
+def empty(tensor: Tensor) -> NDArray[Any]:
+    """With no rows."""
+    sizes = (max(size, 0) for size in (tensor.shape or [])[1:])
+    return np.empty((0, *sizes), _DTYPES.get(name_of(tensor.dtype), object))
+
+
 def decode(tensor: Given, field: str) -> NDArray[Any]:
     _, datatype, shape, data = tensor
     if datatype not in NAMES:
@@ -51,21 +58,22 @@ def decode(tensor: Given, field: str) -> NDArray[Any]:
     if not (size := math.prod(shape)) and math.prod(filter(None, shape)) > _MAX_EMPTY:
         raise wrong(f"{field}.shape", "it is too large for a tensor with no elements.")
     try:
-        flat = _listed(data, datatype) if isinstance(data, list) else _raw(data, datatype, size)
+        found = _listed(data, datatype) if isinstance(data, list) else _raw(data, datatype, size)
     except (ValueError, struct.error):
         raise wrong(f"{field}.data", f"it does not hold whole, valid {datatype} values.") from None
-    if flat.size != size:
-        raise wrong(f"{field}.shape", f"{list(shape)} does not fit the number of values sent.")
-    return flat.reshape(shape)
+    if found.size != size or (found.ndim > 1 and found.shape != tuple(shape)):
+        raise wrong(f"{field}.shape", f"{list(shape)} does not fit the values that were sent.")
+    return found.reshape(shape)
 
 
 def _listed(data: list[Any], datatype: str) -> NDArray[Any]:
     if datatype != BYTES:
         return numbers.array(data, _DTYPES.get(datatype, _DTYPES["FP32"]))
-    items, _ = numbers.flatten(data)
+    items, shape = numbers.flatten(data)
     if not set(map(type, items)) <= {str, bytes}:
         raise ValueError
-    return np.array([each.encode() if isinstance(each, str) else each for each in items], object)
+    encoded = [each.encode() if isinstance(each, str) else each for each in items]
+    return np.array(encoded, object).reshape(shape)
 
 
 def _raw(data: bytes | memoryview, datatype: str, size: int) -> NDArray[Any]:

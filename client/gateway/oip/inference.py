@@ -49,6 +49,10 @@ async def stream(visit: Visit, model: Model, asked: Asked) -> AsyncGenerator[Arr
             yield _only(found, asked.outputs)
 
 
+def size_of(found: Arrays) -> int:
+    return sum(sum(map(len, a.ravel())) if a.dtype == object else a.nbytes for a in found.values())
+
+
 def refuse_unsupported(parameters: dict[str, Any], field: str) -> None:
     for name in filter(parameters.get, _UNSUPPORTED):
         raise wrong(f"{field}.{name}", "it is not supported.")
@@ -113,6 +117,8 @@ def _column(given: Given, known: Tensor | None, field: str) -> Column:
 
 
 def _chosen(outputs: Batch, model: Model, names: list[str]) -> Arrays:
+    if isinstance(outputs, list) and not outputs and model.tensors.outputs:
+        return _only({each.name: datatypes.empty(each) for each in model.tensors.outputs}, names)
     exported = model.served.signature.outputs if model.served.signature else []
     return _only(tensors.named(outputs, exported[0].name if exported else tensors.OUTPUT), names)
 

@@ -87,6 +87,7 @@ def config(model: Model) -> dict[str, Any]:
         "max_batch_size": 0,
         "input": described(found.inputs),
         "output": described(found.outputs),
+        "model_transaction_policy": {"decoupled": model.served.streams},
     }
 
 

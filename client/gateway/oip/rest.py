@@ -110,8 +110,7 @@ async def model_infer(call: Call) -> Reply:
     model = await _model(call)
     request, asked = await bodies.off_the_loop(len(call.body), _read, call)
     found = await inference.infer(call.visit, model, asked)
-    size = sum(array.nbytes for array in found.values())
-    return await bodies.off_the_loop(size, _write, request, model, found)
+    return await bodies.off_the_loop(inference.size_of(found), _write, request, model, found)
 
 
 async def _model(call: Call) -> Model:

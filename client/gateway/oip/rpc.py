@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import msgspec
@@ -14,14 +14,17 @@ from tritonclient.grpc import service_pb2 as pb
 
 from batchwell import UnknownModelError
 from client.gateway.bodies import off_the_loop
+from client.gateway.catalog import Model
 from client.gateway.gateway import STOPPING, Gateway, Visit
 from client.gateway.oip import inference, messages, metadata
-from client.gateway.refusals import HUNG_UP, Refusal, wrong
+from client.gateway.refusals import HUNG_UP, Refusal
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _OPEN = ("ServerLive", "ServerReady")
 # A stream's later requests stay with its caller.
 _AT_ONCE_IN_A_STREAM = 64
+# Ahead of gRPC, for which a deadline would look like a caller hanging up.
+_HEAD_START_S = 0.002
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
@@ -65,8 +68,10 @@ async def _call(gateway: Gateway, name: str, _: object, context: ServicerContext
                 gateway.access.require_key(headers.get("authorization", ""))
             if name == "ModelInfer":
                 visit.take_place()
+            if (left_s := context.time_remaining()) is not None:
+                visit.shorten(left_s - _HEAD_START_S)
             if (data := await context.read()) is grpc.aio.EOF:
-                raise wrong("body", "the call has no message.")
+                raise Refusal(413, "The call's message is too large, or missing.")
             request = await _parse(visit, data, method.input_type.name)
             answer = await _METHODS[name](visit, request)
             if not isinstance(answer, pb.ModelInferResponse):
@@ -76,7 +81,6 @@ async def _call(gateway: Gateway, name: str, _: object, context: ServicerContext
             return answer.SerializeToString()
     except Refusal as refusal:
         await _abort(context, visit, refusal)
-        raise
 
 
 async def _parse(visit: Visit, data: bytes, kind: str) -> Any:
@@ -84,7 +88,7 @@ async def _parse(visit: Visit, data: bytes, kind: str) -> Any:
     return await off_the_loop(len(data), messages.parse, data, kind)
 
 
-async def _abort(context: ServicerContext, visit: Visit, refusal: Refusal) -> None:
+async def _abort(context: ServicerContext, visit: Visit, refusal: Refusal) -> NoReturn:  # type: ignore[misc]
     code = _CODES.get(refusal.status, grpc.StatusCode.INTERNAL)
     await context.abort(
         code, refusal.message, (("x-request-id", visit.id), *refusal.headers.items())
@@ -135,10 +139,12 @@ class _Stream:
                 visit.take_place()
                 visit.hold(len(data))
                 last = await self._run(visit, request)
+                visit.restart()
+                await _after(before)  # Within the limits, as it holds an answer.
         except Refusal as refusal:
             last = messages.in_stream(messages.response(request, {}), True, refusal.message)
-        if before:
-            await asyncio.wait([before])
+        del data, request
+        await _after(before)
         if last:
             await self._write(last)
         self._room.release()
@@ -147,11 +153,13 @@ class _Stream:
         """Returns the request's last message, if it has one."""
         model = await metadata.find(visit, request.model_name, request.model_version)
         if not model.served.streams:
-            return messages.in_stream(await _infer(visit, request), is_last=True)
+            return messages.in_stream(await _response(visit, model, request), is_last=True)
         asked = messages.asked(request)
         async with aclosing(inference.stream(visit, model, asked)) as pieces:
             async for piece in pieces:
-                await self._write(messages.in_stream(messages.response(request, piece), False))
+                # gRPC would end the stream if a write began while a cancelled one was pending.
+                written = self._write(messages.in_stream(messages.response(request, piece), False))
+                await asyncio.shield(written)
                 visit.renew()
         is_wanted = asked.parameters.get(inference.WANTS_LAST_WORD)
         return messages.in_stream(messages.response(request, {}), True) if is_wanted else None
@@ -161,11 +169,19 @@ class _Stream:
             await self._context.write(data)
 
 
+async def _after(task: asyncio.Task[None] | None) -> None:
+    if task and not task.done():
+        await asyncio.wait([task])
+
+
 async def _infer(visit: Visit, request: Any) -> Any:
     model = await metadata.find(visit, request.model_name, request.model_version)
+    return await _response(visit, model, request)
+
+
+async def _response(visit: Visit, model: Model, request: Any) -> Any:
     found = await inference.infer(visit, model, messages.asked(request))
-    size = sum(array.nbytes for array in found.values())
-    return await off_the_loop(size, messages.response, request, found)
+    return await off_the_loop(inference.size_of(found), messages.response, request, found)
 
 
 async def _live(visit: Visit, request: Any) -> Any:
