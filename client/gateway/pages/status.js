@@ -77,7 +77,7 @@ function jobs({ jobs, more_jobs }) {
       job.model,
       badge(job.state),
       bar(job.done, job.total ?? Number(job.state !== "running"), words),
-      number(job.failed),
+      job.output ? number(job.failed) : "",
       isMoving ? duration(Math.max(job.total - job.done, 0) / job.rows_per_s) : "",
     ];
   });
