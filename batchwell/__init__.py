@@ -24,6 +24,7 @@ from batchwell.errors import (
 )
 from batchwell.partial import PartialResult
 from batchwell.predictor import Predictor
+from batchwell.timings import Timings
 from batchwell.version import __version__
 
 if TYPE_CHECKING:
@@ -52,6 +53,7 @@ __all__ = [
     "RedisUnavailableError",
     "ResultTimeoutError",
     "StorageError",
+    "Timings",
     "UnknownIdError",
     "UnknownModelError",
     "WireError",

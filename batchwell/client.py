@@ -20,6 +20,7 @@ from batchwell.broker.watch import Watch
 from batchwell.errors import ConfigError
 from batchwell.store.records import Progress
 from batchwell.store.reports import JobReport
+from batchwell.timings import Timings
 
 _Params = Mapping[str, Any] | None
 _Path = str | os.PathLike[str]
@@ -40,6 +41,10 @@ class Job:
 
     def progress(self) -> Progress:
         return self._watch.progress()
+
+    def timings(self) -> Timings | None:
+        """Where its time went. None until it has succeeded."""
+        return self._watch.timings()
 
     def get(self, timeout: float | None = None) -> Any:
         """The outputs, in row order. After a timeout the work goes on, and you may ask again."""
@@ -88,10 +93,14 @@ class Client:
         timeout: float | None = None,
         queue: str | None = None,
         partial: bool = False,
+        timings: bool = False,
     ) -> Any:
-        """The outputs for a batch of any size. Nothing stays in Redis, even after a timeout."""
+        """The outputs for a batch of any size. Nothing stays in Redis, even after a timeout.
+
+        With `timings`, a pair: the outputs and their `Timings`.
+        """
         sharing = self._sharing
-        seat = sharing.enter(Call(batch, model, params, queue, partial, timeout))
+        seat = sharing.enter(Call(batch, model, params, queue, partial, timeout, timings))
         try:
             if seat.answer:
                 futures.wait([seat.answer], timeout)
@@ -100,7 +109,8 @@ class Client:
             with _discarding(
                 self.submit(batch, model, params, queue=queue, partial=partial)
             ) as job:
-                return seat.learn(job.get(seat.time_left))
+                outputs = seat.learn(job.get(seat.time_left))
+                return (outputs, job.timings()) if timings else outputs
         finally:
             if unwanted := sharing.leave(seat):
                 self._app.backend.discard(unwanted)
@@ -114,9 +124,10 @@ class Client:
         timeout: float | None = None,
         queue: str | None = None,
         partial: bool = False,
+        timings: bool = False,
     ) -> Any:
         sharing, job = self._sharing, None
-        seat = sharing.enter(Call(batch, model, params, queue, partial, timeout))
+        seat = sharing.enter(Call(batch, model, params, queue, partial, timeout, timings))
         try:
             if seat.answer:
                 await asyncio.wait([asyncio.wrap_future(seat.answer)], timeout=timeout)
@@ -125,7 +136,8 @@ class Client:
                         return sharing.outputs(seat)
                     return await asyncio.to_thread(sharing.outputs, seat)
             job = await self.asubmit(batch, model, params, queue=queue, partial=partial)
-            return seat.learn(await job.aget(seat.time_left))
+            outputs = seat.learn(await job.aget(seat.time_left))
+            return (outputs, await asyncio.to_thread(job.timings)) if timings else outputs
         finally:
             if unwanted := sharing.leave(seat) or (job and job.id):
                 await _briefly(self._app.backend.discard, unwanted)

@@ -12,6 +12,9 @@ _NAMES = ("API_KEY", "CACHE", "CONFIG", "DEVICE", "MODEL_KEY", "MODEL_KEY_FILE",
 ONLY_MODEL = "_BATCHWELL_ONLY_MODEL"
 """How `batchwell run` tells its private workers what to load. It is not for users."""
 
+PROFILES = "_BATCHWELL_PROFILES"
+"""How `batchwell simulate` tells its workers to be simulated: the profiles, in JSON."""
+
 
 def variable(name: str) -> str | None:
     """The value of BATCHWELL_<name>, if it is set and not empty."""

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from batchwell import environment
 from batchwell.errors import ConfigError, UnknownModelError, suggest
 from batchwell.graph import Graph, Step, in_order
+from batchwell.split import Split
 
 DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_CHUNK_ROWS = 256
@@ -58,6 +59,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     max_batch_rows: _Positive | None = None
     max_batch_tokens: _Positive | None = None
     chunk_rows: _Positive | None = None
+    piece_rows: _Positive | None = None
+    gpu_min_rows: _Positive | None = None
     timeout_s: Annotated[float, Meta(gt=0)] = 300
 
     def __post_init__(self) -> None:
@@ -75,6 +78,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             raise ValueError("int8 is only for the kinds embed, classify and rerank")
         if isinstance(self.source, list) and self.kind != "generate":
             raise ValueError('only kind = "generate" takes a list of sources')
+        if self.kind == PIPELINE and self.split:
+            raise ValueError("a pipeline is not routed by size, but each of its steps may be")
         if self.kind == PIPELINE:
             _ = self.graph
         elif self.kind not in (None, "embed") and not self.source:
@@ -83,6 +88,11 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     @property
     def sources(self) -> list[str]:
         return [self.source] if isinstance(self.source, str) else self.source or []
+
+    @property
+    def split(self) -> Split | None:
+        is_set = self.piece_rows or self.gpu_min_rows
+        return Split(self.piece_rows, self.gpu_min_rows) if is_set else None
 
     @property
     def graph(self) -> Graph:

@@ -108,8 +108,7 @@ def _workers(app: App) -> Iterator[Finding]:
         if (theirs := worker.versions["batchwell"]) != __version__:
             yield Finding("warning", f"{worker.name} runs Batchwell {theirs}, not {__version__}.")
         read.update([names.FILES] if worker.runs_files else [])
-        read.update(names.request_queues(worker.queue, worker.models))
-        read.update(q for model in worker.models for q in names.bulk_queues(worker.queue, model))
+        read.update(names.worker_queues(worker.queue, worker.models))
     for queue, _, depth, _ in waiting.survey(app, workers):
         if depth and queue not in read:
             yield Finding("warning", f"No worker reads {queue}, where {depth:,} messages wait.")

@@ -27,16 +27,17 @@ def survey(app: App, workers: list[WorkerReport], models: Iterable[str] = ()) ->
     requests = [names.INBOX, *map(names.request_queue, models)]
     usual = {*served, *requests, *map(names.bulk_queue, models)}
     bulk = [names.bulk_queue(model, pinned) for model in models for pinned in (None, *devices)]
+    backlogged = [*bulk, *map(names.piece_queue, models)]
     queues = app.link.queues
     return [
         Waiting(
             name,
             Lane.BULK if name in bulk or name == names.FILES else Lane.INTERACTIVE,
             depth,
-            queues.longest_wait_s(name, name in bulk) if depth else 0.0,
+            queues.longest_wait_s(name, name in backlogged) if depth else 0.0,
         )
         for name, depth in queues.depths(
-            [*devices, *requests, names.FILES, names.USER_TASKS], bulk
+            [*devices, *requests, names.FILES, names.USER_TASKS], backlogged
         ).items()
         if depth or name in usual
     ]

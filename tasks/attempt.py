@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from celery.worker.state import revoked
 
@@ -16,10 +16,14 @@ from batchwell.store import pins
 from batchwell.store.queues import LABEL_HEADER, SENT_HEADER
 from batchwell.store.records import Disowned, Order, Record
 from batchwell.store.streams import END
+from batchwell.timings import Timings
 from batchwell.wire import Parcel
 from tasks.sink import StreamSink
 from worker_config.app import WorkerApp
 from worker_config.work import Abandoned, Outputs, Work
+
+if TYPE_CHECKING:
+    from worker_config.host import Host
 
 MAX_LAPSES = 5
 
@@ -64,7 +68,9 @@ class Attempt:
                 "Check their logs, and whether their hosts ran out of memory."
             )
 
-    def run(self, order: Order, lane: Lane, first_row: int, rows: Parcel, params: Any) -> Outputs:
+    def run(
+        self, order: Order, lane: Lane, first_row: int, rows: Parcel, params: Any
+    ) -> tuple[Outputs, Timings]:
         host = self._app.host
         assert host and order.model
         admission.require_size(host.settings, rows=rows.rows, size=rows.size)
@@ -98,7 +104,21 @@ class Attempt:
         outputs = host.run(version, work)
         if sink:
             sink.put([END])
-        return outputs
+        return outputs, self._timings(host, work, outputs)
+
+    def _timings(self, host: "Host", work: Work, outputs: Outputs) -> Timings:
+        now = time.monotonic()
+        started = outputs.started or now
+        sent = min(work.sent or started, started)  # The clocks are matched only so closely.
+        return Timings(
+            arrived=float(self._sent or self._link.router.now() - (now - sent)),
+            queued_s=started - sent,
+            model_s=outputs.model_s,
+            total_s=now - sent,
+            workers=[host.name],
+            devices=[host.device.label],
+            simulated=host.is_simulated,
+        )
 
     def _by_own_clock(self, moment: float | str | None) -> float | None:
         """Messages give their times by Redis's."""
@@ -120,9 +140,9 @@ class Attempt:
             "Send it again. `batchwell reload` keeps a version for its jobs, and a restart cannot."
         )
 
-    def succeed(self) -> None:
+    def succeed(self, timings: Timings | None) -> None:
         """Raises if the work has ended in another way already."""
-        if error := self._end(None):
+        if error := self._end(None, timings):
             raise error
 
     def fail(self, error: BatchwellError) -> BatchwellError:
@@ -139,8 +159,8 @@ class Attempt:
     def _in_users_chord(self) -> bool:
         return bool(self._request.chord) and self._request.id == self.id
 
-    def _end(self, error: BatchwellError | None) -> BatchwellError | None:
-        standing = self._link.records.end(self.id, error, self._app.backend.expires, self.lease)
+    def _end(self, error: BatchwellError | None, timings: Timings | None = None) -> BatchwellError | None:
+        standing = self._link.records.end(self.id, error, self._app.backend.expires, self.lease, timings)
         self._request.has_ended_its_record = True
         return standing
 

@@ -7,6 +7,7 @@ from batchwell.errors import BatchwellError, LostError
 from batchwell.runtime.scheduler import Lane
 from batchwell.store.payloads import names_in
 from batchwell.store.records import Disowned, Order, Receipt
+from batchwell.timings import Timings
 from batchwell.wire import Parcel
 from tasks.attempt import Attempt
 from tasks.base import OwnTask, app
@@ -17,9 +18,11 @@ def chunk(attempt: Attempt, index: int, first_row: int, rows: Parcel, params: An
     link, record = app.link, attempt.record()
     if not attempt.is_redelivered or link.records.receipts(attempt.id, [index]) == [None]:
         attempt.check(record)
-        body, errors, truncated, _ = attempt.run(record.order, Lane.BULK, first_row, rows, params)
-        outputs = link.payloads.put(body, app.backend.expires)
-        _hand_in(attempt, record.order, index, Receipt(rows.rows, outputs, errors, truncated))
+        lane = Lane.INTERACTIVE if record.order.is_query else Lane.BULK
+        made, timings = attempt.run(record.order, lane, first_row, rows, params)
+        outputs = link.payloads.put(made.body, app.backend.expires)
+        receipt = Receipt(rows.rows, outputs, made.errors, made.truncated, timings)
+        _hand_in(attempt, record.order, index, receipt)
     link.payloads.free(names_in(rows))
     return Parcel(rows.rows, [])
 
@@ -52,8 +55,10 @@ def gather(attempt: Attempt, calls_spare: bool = False) -> Parcel:
         attempt.check(record)
         if not record.is_sent:
             raise LostError("The job's sender died before it had sent every row. Send it again.")
-        outputs = _list_outputs(attempt.id, order)
-        attempt.succeed()
+        receipts = _receipts(attempt.id, order)
+        outputs = _list_outputs(order, receipts)
+        pieces = [receipt.timings for receipt in receipts if receipt.timings]
+        attempt.succeed(Timings.of_pieces(pieces, link.router.now()) if pieces else None)
     except BatchwellError as error:
         error = attempt.fail(error)
         app.backend.free(attempt.id, order)
@@ -62,12 +67,16 @@ def gather(attempt: Attempt, calls_spare: bool = False) -> Parcel:
     return outputs
 
 
-def _list_outputs(id: str, order: Order) -> Parcel:
+def _receipts(id: str, order: Order) -> list[Receipt]:
     receipts = [
         receipt for receipt in app.link.records.receipts(id, range(order.chunks)) if receipt
     ]
     if len(receipts) < order.chunks:
         raise LostError(f"{order.chunks - len(receipts)} of the job's chunks are gone from Redis.")
+    return receipts
+
+
+def _list_outputs(order: Order, receipts: list[Receipt]) -> Parcel:
     errors = [error for receipt in receipts for error in receipt.errors]
     truncated = [row for receipt in receipts for row in receipt.truncated]
     outputs = order.outputs([receipt.outputs for receipt in receipts], errors, truncated)

@@ -14,6 +14,7 @@ from batchwell.runtime.scheduler import Lane
 from batchwell.store.payloads import names_in
 from batchwell.store.queues import FALLBACK_HEADER
 from batchwell.store.records import Disowned, Order, Progress
+from batchwell.timings import Timings
 from batchwell.wire import Parcel
 from tasks.attempt import Attempt
 from tasks.base import OwnTask, app
@@ -29,6 +30,9 @@ class InferResult(AsyncResult):
 
     def progress(self) -> Progress:
         return self.watch.progress()
+
+    def timings(self) -> Timings | None:
+        return self.watch.timings()
 
     def _get_task_meta(self) -> dict[str, Any]:
         """So that a loop over `ready()` ends for work that is lost, as `get()` does."""
@@ -75,6 +79,8 @@ def infer(
 ) -> Parcel:
     """One output for each row of `batch`, in order."""
     host = app.host
+    if host and host.is_simulated and not (attempt.label and attempt.record().order.is_simulated):
+        raise InputError(f"{host.queue!r} is simulated, and only `load` and `tune` may use it.")
     if attempt.label is None:
         # Sent by name, from a process that has none of Batchwell's code.
         sent_to = infer.request.delivery_info.get("routing_key")
@@ -106,11 +112,11 @@ def infer(
 
 
 def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
-    body, errors, truncated, _ = attempt.run(order, Lane.INTERACTIVE, 0, batch, params)
-    part = app.link.payloads.wrap(body, app.backend.expires)
-    outputs = order.outputs([part], errors, truncated)
+    made, timings = attempt.run(order, Lane.INTERACTIVE, 0, batch, params)
+    part = app.link.payloads.wrap(made.body, app.backend.expires)
+    outputs = order.outputs([part], made.errors, made.truncated)
     try:
-        attempt.succeed()
+        attempt.succeed(timings)
     except Exception:
         app.link.payloads.free(names_in(outputs))
         raise

@@ -128,6 +128,11 @@ def test_unknown_routes_and_methods(api):
     assert api.head("/v2/health/live").status_code == 200
 
 
+def test_timings_come_when_asked_for(api):
+    found = api.infer([1], "probe", params={"sleep": 0.05}, timings=True).json()["timings"]
+    assert found["model_s"] >= 0.05 and found["devices"] == ["cpu"]
+
+
 def test_partial_gives_the_good_rows(api):
     found = api.infer([1, "raise", 3], "probe", partial=True).json()
     assert (column(found["outputs"]), found["rows"]) == ([1, 3], [0, 2])

@@ -5,6 +5,7 @@ It waits in a lane of its own, so the steps always find room however many pipeli
 
 import hashlib
 import threading
+import time
 from collections import Counter
 from concurrent import futures
 from contextlib import suppress
@@ -100,6 +101,7 @@ class _Performance:
 
     def outputs(self) -> Outputs:
         self._check_params()
+        started = time.monotonic()
         batch = batches.as_batch(wire.loads(bytearray().join(self._work.body)))
         with futures.ThreadPoolExecutor(1 + len(self._graph.steps)) as threads:
             self._made[INPUT] = threads.submit(Rows, np.arange(batches.count(batch)), batch)
@@ -115,7 +117,9 @@ class _Performance:
         is_good = ~np.isin(places + self._work.first_row, list(self._errors))
         body = wire.dumps(batches.take(outputs, np.flatnonzero(is_good)))
         truncated = sorted(self._truncated - self._errors.keys())
-        return Outputs(body, sorted(self._errors.values()), truncated)
+        return Outputs(
+            body, sorted(self._errors.values()), truncated, started, time.monotonic() - started
+        )
 
     def _check_params(self) -> None:
         steps = [name for name, step in self._graph.steps.items() if step.model]

@@ -89,6 +89,7 @@ class Crew:
             return ServedModel(
                 kind=self.settings.kind,
                 sketch=loaded.sketch,
+                split=self.settings.split,
                 usage=self._meter.usage(len(self.replicas), held_rows),
                 ready=self.is_ready,
                 restarts=sum(replica.restarts for replica in self.replicas),

@@ -12,6 +12,7 @@ import pynvml
 from batchwell import environment
 from batchwell.errors import ConfigError
 from batchwell.processor import processor_name
+from batchwell.profiles import Profile
 from batchwell.store.presence import Memory
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -34,7 +35,7 @@ class Device:
 
     @property
     def torch_name(self) -> str:
-        return "cpu" if self.label == "cpu" else "cuda:0"
+        return "cuda:0" if self.label.startswith("cuda") else "cpu"
 
 
 class MemoryGauge:
@@ -128,6 +129,11 @@ def choose(index: int, gpus: list[Gpu], variables: Mapping[str, str], insist: bo
     return Device(
         f"cuda:{index}", gpu.name, {_VISIBLE: entry, "CUDA_DEVICE_ORDER": order}, gpu.uuid
     )
+
+
+def simulated(profiles: list[Profile]) -> Device:
+    names = dict.fromkeys(profile.description for profile in profiles)
+    return Device("simulated", "; ".join(names), {_VISIBLE: ""})
 
 
 def _cpu(visible: str) -> Device:

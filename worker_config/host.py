@@ -9,12 +9,14 @@ from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
+import msgspec
 from celery.utils.sysinfo import cpu_budget
 from msgspec.structs import replace
 
-from batchwell import __version__, environment, settings
+from batchwell import __version__, environment, profiles, settings
 from batchwell.broker.app import App
 from batchwell.errors import ConfigError, ModelLoadError
+from batchwell.profiles import Profile
 from batchwell.runtime.protocol import Load
 from batchwell.settings import ModelSettings
 from batchwell.store.presence import ServedModel, WorkerReport, WorkerState
@@ -31,7 +33,11 @@ class Host:
 
     def __init__(self, app: App, name: str, queue: str) -> None:
         self._app, self.name, self.queue = app, name, queue
-        self.device = devices.bind(queue)
+        self._profiles = msgspec.json.decode(
+            os.environ.get(environment.PROFILES, "[]"), type=list[Profile]
+        )
+        self.is_simulated = bool(self._profiles)
+        self.device = devices.simulated(self._profiles) if self._profiles else devices.bind(queue)
         self._gauge = devices.MemoryGauge(self.device)
         self._path = path = settings.config_path()
         self.settings = self.read_settings()
@@ -54,6 +60,8 @@ class Host:
             raise ConfigError(f"{path}: no model lists {queue!r} in its `queues`.")
 
     def read_settings(self) -> settings.Settings:
+        if self._profiles:
+            return profiles.settings(self._profiles)
         found, only = settings.load(self._path), os.environ.get(environment.ONLY_MODEL)
         return found.only(only) if only else found
 
@@ -61,6 +69,13 @@ class Host:
     def crews(self) -> dict[str, Version]:
         """Each model's current version."""
         return {name: shelf.current for name, shelf in self.shelves.items()}
+
+    @property
+    def examples(self) -> dict[str, bytes]:
+        loaded = {
+            name: crew.replicas[0].loaded for name, crew in self.crews.items() if crew.replicas
+        }
+        return {name: ready.example for name, ready in loaded.items() if ready.example}
 
     @property
     def is_loaded(self) -> bool:
@@ -141,6 +156,7 @@ class Host:
             reloaded=self.reloaded,
             reload_errors=self.reload_errors,
             memory=self._gauge.read(),
+            simulated=self.is_simulated,
         )
 
     def _version(self, name: str, model: ModelSettings) -> Version:

@@ -17,6 +17,7 @@ from kombu.message import Message
 from redis import RedisError
 
 from batchwell.broker import envelopes, names
+from batchwell.split import CPU
 from batchwell.store.queues import Queues
 from worker_config.host import Host
 
@@ -141,11 +142,13 @@ class Lanes:
         """A lane for each model as it is now."""
         host = self._host
         groups = [([names.FILES], _FILE_JOBS)] if host.settings.write_roots else []
-        for model, crew in host.crews.items():
+        for model, crew in () if host.is_simulated else host.crews.items():
             chunks = _CHUNKS_PER_REPLICA * (len(crew.replicas) or len(crew.settings.graph.steps))
             groups.append((names.bulk_queues(host.queue, model), chunks))
             if not crew.replicas:
                 groups.append(([names.request_queue(model)], _PIPELINE_REQUESTS))
+            elif host.queue == CPU:  # With no more than it can begin, a query's pieces spread out.
+                groups.append(([names.piece_queue(model)], len(crew.replicas)))
         new = partial(Lane, self._queues, host.settings.lease_s)
         lanes = {None: new(_REQUEST_PREFETCH, _REQUESTS_AT_ONCE), **self._lanes}
         for (first, *_), prefetch in groups:
@@ -159,8 +162,7 @@ class Lanes:
             return []
         # While a model is being loaded again, other workers serve its shared queues.
         loading = [name for name, crew in host.crews.items() if not crew.is_ready]
-        closed = set(map(names.request_queue, loading))
-        closed.update(queue for name in loading for queue in names.bulk_queues(host.queue, name))
+        closed = set(names.worker_queues(host.queue, loading)) - {host.queue, names.INBOX}
         queues = [q for q in wanted() if self._lane_of.get(q) == lane and q not in closed]
         random.shuffle(queues)  # The first would otherwise starve the rest.
         return queues

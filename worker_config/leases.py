@@ -6,7 +6,9 @@ import time
 
 from redis import RedisError
 
+from batchwell.broker import names
 from batchwell.broker.link import Link
+from batchwell.split import CPU
 from worker_config.lanes import Lanes
 
 logger = logging.getLogger("batchwell")
@@ -48,5 +50,8 @@ class Leases:
         self._last_round = now
         if now - self._in_touch_since > _GRACE_S:
             queues.reclaim()
-            workers = self._link.router.cluster().workers
-            queues.reroute({worker.queue for worker in workers if worker.state == "ready"})
+            cluster = self._link.router.cluster()
+            queues.reroute({worker.queue for worker in cluster.workers if worker.state == "ready"})
+            # Pieces that no CPU worker is left to take go where every worker looks.
+            stranded = [model for model in cluster.chunk_rows if not cluster.serving(model, CPU)]
+            queues.move({names.piece_queue(model): names.bulk_queue(model) for model in stranded})

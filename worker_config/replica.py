@@ -187,8 +187,10 @@ class Replica:
             case protocol.Piece(ticket):
                 if pieces := self._pieces.get(ticket):
                     pieces.put(body)
-            case protocol.Done(ticket, row_errors, truncated, started):
-                self._take(ticket).set_result(Outputs(body, row_errors, truncated, started))
+            case protocol.Done(ticket, row_errors, truncated, started, model_s):
+                self._take(ticket).set_result(
+                    Outputs(body, row_errors, truncated, started, model_s)
+                )
             case protocol.Failed(None, _, cause):
                 self._load_failure = cause
             case protocol.Failed(int(ticket), kind, cause):

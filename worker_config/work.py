@@ -43,8 +43,9 @@ class Outputs(NamedTuple):
     body: Buffer
     errors: list[RowError]
     truncated: list[int]
-    started: float | None = None
-    """When the model began on it, by `time.monotonic`."""
+    started: float | None
+    """When the model began on it, by `time.monotonic`. None if no row got so far."""
+    model_s: float
 
 
 class Abandoned(Exception):

@@ -172,7 +172,8 @@ class Worker(CeleryWorker):
                 raise host.load_error
             maybe_shutdown()
             time.sleep(0.02)
-        reloader.start()
+        if not host.is_simulated:
+            reloader.start()
 
     def _read_new_queues(self, host: Host) -> None:
         self._lanes.start(self.consumer.wanted_queues, self.consumer.deliver)
@@ -183,9 +184,10 @@ class Worker(CeleryWorker):
 
 
 def _queues(host: Host) -> list[str]:
-    bulk = [queue for model in host.crews for queue in names.bulk_queues(host.queue, model)]
+    if host.is_simulated:  # It may take nothing that a real worker could answer.
+        return [host.queue]
     files = [names.FILES] if host.settings.write_roots else []
-    return [*names.request_queues(host.queue, host.crews), *bulk, *files]
+    return [*names.worker_queues(host.queue, host.crews), *files]
 
 
 def _device_queue(queues: list[str]) -> str | None:

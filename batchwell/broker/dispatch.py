@@ -9,11 +9,13 @@ from uuid import uuid4
 from msgspec.structs import replace
 
 from batchwell import batches, wire
+from batchwell.batches import Batch
 from batchwell.broker import admission, chunking, names
 from batchwell.broker.app import App
 from batchwell.broker.routing import Cluster
 from batchwell.broker.sending import Sending
 from batchwell.errors import ConfigError, InputError
+from batchwell.split import CPU, MOST_QUERY_ROWS, Split
 from batchwell.store.records import Order
 
 Moment = float | str | datetime.datetime | None
@@ -33,9 +35,13 @@ def send(
     eta: Moment = None,
     replaces: str | None = None,
     is_stream: bool = False,
+    split: Split | None = None,
     **options: Any,
 ) -> str:
-    """Send a batch and return its id. `options` are Celery's, such as a chain to go on with."""
+    """Send a batch and return its id. `options` are Celery's, such as a chain to go on with.
+
+    `split` stands for the model's own, so that a tuner need change no setting.
+    """
     if not isinstance(model, str | None):
         raise InputError(f"model must be the name of a model, not {type(model).__name__}.")
     params = checked(params)
@@ -61,15 +67,31 @@ def send(
             return id
         _require_same_backend(cluster, link.separate_results)
         model = cluster.resolve(model, order.queue)
-        if order.rows > (usual := cluster.chunk_rows[model]) and not is_stream:
-            # A partial result's limits on bad rows are for each chunk, and must not move.
-            chunk_rows = usual if partial else chunking.for_batch(cluster, model, batch)
-            chunks = map(wire.dumps_from_caller, batches.split(batch, chunk_rows))
-            sending.job(chunks, replace(order, model=model), chunk_rows)
-        else:
-            sent_to = order.queue or cluster.choose(model, order.rows)
-            sending.request(batch, replace(order, model=model, sent_to=sent_to))
+        split = split or (None if order.queue else cluster.split(model))
+        _route(sending, cluster, batch, replace(order, model=model), split)
     return id
+
+
+def _route(
+    sending: Sending, cluster: Cluster, batch: Batch, order: Order, split: Split | None
+) -> None:
+    def cut(rows: int, order: Order) -> None:
+        sending.job(map(wire.dumps_from_caller, batches.split(batch, rows)), order, rows)
+
+    model = order.model or ""
+    usual = cluster.chunk_rows[model]
+    most = MOST_QUERY_ROWS if split and not cluster.sets_chunk_rows(model) else usual
+    if order.rows > most and not order.is_stream:
+        # A partial result's limits on bad rows are for each chunk, and must not move.
+        cut(usual if order.partial else chunking.for_batch(cluster, model, batch), order)
+        return
+    queue = order.queue or cluster.choose(model, order.rows, split)
+    piece_rows = split and split.piece_rows
+    if piece_rows and order.rows > piece_rows and queue == CPU and not order.is_stream:
+        cut(piece_rows, replace(order, is_query=True))
+    else:
+        is_simulated = any(worker.simulated for worker in cluster.queues.get(queue, ()))
+        sending.request(batch, replace(order, sent_to=queue, is_simulated=is_simulated))
 
 
 def send_section(

@@ -12,7 +12,7 @@ def collect(app: App) -> list[JobReport]:
     return files + [
         JobReport(id=id, state="running", model=order.model, done=done, total=order.rows)
         for id, (order, _, done, *_) in batches.items()
-        if not order.is_section
+        if not (order.is_section or order.is_query)
     ]
 
 

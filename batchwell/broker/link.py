@@ -42,6 +42,7 @@ class Link:
         self.pins = Pins(self.redis)
         self.streams = Streams(self.redis)
         self.presence = Presence(self.redis)
+        self.simulated = Presence(self.redis, "simulated")
         self.bells = Bells(self.results)
         self.room = Room(self.redis)
         self.router = Router(self.presence, self.queues)

@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+from batchwell.split import CPU
+from batchwell.store.queues import PIECES
+
 INFER = "batchwell.infer"
 CHUNK = "batchwell.chunk"
 GATHER = "batchwell.gather"
@@ -29,11 +32,19 @@ def bulk_queue(model: str, pinned: str | None = None) -> str:
     return f"batchwell.bulk.{model}" + (f"@{pinned}" if pinned else "")
 
 
-def request_queues(own: str, models: Iterable[str]) -> list[str]:
-    """What a worker reads in its main lane."""
-    return [own, INBOX, *map(request_queue, models)]
+def piece_queue(model: str) -> str:
+    """The pieces of queries that are routed by size. Only `cpu` workers read it."""
+    return f"{PIECES}{model}"
 
 
 def bulk_queues(own: str, model: str) -> list[str]:
     """What it reads in a model's bulk lane."""
     return [bulk_queue(model), bulk_queue(model, own)]
+
+
+def worker_queues(own: str, models: Iterable[str]) -> list[str]:
+    """All that a worker reads for its models."""
+    models = list(models)
+    bulk = [queue for model in models for queue in bulk_queues(own, model)]
+    pieces = map(piece_queue, models if own == CPU else ())
+    return [own, INBOX, *map(request_queue, models), *bulk, *pieces]

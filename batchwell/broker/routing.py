@@ -9,6 +9,7 @@ from functools import cached_property
 from batchwell.broker import names
 from batchwell.errors import InputError, UnknownModelError, suggest
 from batchwell.settings import Terms
+from batchwell.split import Split
 from batchwell.store.presence import Presence, ServedModel, WorkerReport
 from batchwell.store.queues import Queues
 
@@ -16,6 +17,8 @@ UNMEASURED_S_PER_ROW = 0.01
 
 # Workers report a change about this soon, so looking more often would show nothing new.
 _FRESH_S = 0.05
+# Two clocks part by less than this in a second. A difference above the second is a clock being set.
+_DRIFT, _CLOCK_STEP_S = 5e-4, 1.0
 
 
 @dataclass
@@ -29,7 +32,8 @@ class Cluster:
     @cached_property
     def terms(self) -> Terms:
         """Workers should agree on them. If they do not, no work may expire early."""
-        return max((w.terms for w in self.workers), key=lambda t: t.retention_s, default=Terms())
+        terms = (worker.terms for worker in self.workers if not worker.simulated)
+        return max(terms, key=lambda each: each.retention_s, default=Terms())
 
     @cached_property
     def chunk_rows(self) -> dict[str, int]:
@@ -60,8 +64,11 @@ class Cluster:
             raise InputError(f"{model!r} is a pipeline, whose steps choose their own queues.")
         return model
 
-    def choose(self, model: str, rows: int) -> str:
-        """The queue with the least wait, counting what this process has just sent."""
+    def choose(self, model: str, rows: int, split: Split | None = None) -> str:
+        """The queue with the least wait, counting what this process has just sent.
+
+        With `split`, it is on the side that suits the rows, if that side has a worker.
+        """
         if self.steps(model):
             return names.request_queue(model)
         finish_s, cost_s = {}, {}
@@ -76,7 +83,8 @@ class Cluster:
             finish_s[queue] = held_s + (self.depths.get(queue, 0) + 1) * cost_s[queue]
         if not finish_s:
             return names.request_queue(model)
-        best = min(finish_s, key=lambda queue: (finish_s[queue], random.random()))
+        suited = [queue for queue in finish_s if split and split.prefers(queue, rows)]
+        best = min(suited or finish_s, key=lambda queue: (finish_s[queue], random.random()))
         self._sent_s[best] = self._sent_s.get(best, 0.0) + cost_s[best]
         return best
 
@@ -92,7 +100,15 @@ class Cluster:
         """The replicas of a model or of the default one, and the most rows that calls may share."""
         model = model or self._default_model(queue) or ""
         shared = min((served.shared_rows for served in self.serving(model, queue)), default=0)
-        return self.replicas(model, queue), min(shared, self.chunk_rows.get(model, 0))
+        shared = min(shared, self.chunk_rows.get(model, 0))
+        if split := self.split(model):
+            shared = min(shared, split.most_shared_rows)
+        return self.replicas(model, queue), shared
+
+    def split(self, model: str) -> Split | None:
+        """The config's."""
+        served = (worker.models[model] for worker in self.workers if model in worker.models)
+        return next(filter(None, (each.split for each in served)), None)
 
     def sets_chunk_rows(self, model: str) -> bool:
         """Whether the config does."""
@@ -126,6 +142,8 @@ class Router:
         self._presence = presence
         self._queues = queues
         self._lock = threading.Lock()
+        self.simulated: Presence | None = None
+        """Set by the one kind of caller that may use simulated workers."""
         self.last_seen = Cluster([])
         self._looked = float("-inf")
         self._clock_offset: float | None = None
@@ -150,8 +168,16 @@ class Router:
 
     def _look(self) -> None:
         now, workers = self._presence.read()
-        self._clock_offset = now - time.monotonic()
-        cluster = Cluster(workers)
+        self._match_clock(now)
+        # The real workers come last, and so have the last word on settings.
+        cluster = Cluster([*self.simulated.read()[1], *workers] if self.simulated else workers)
         if len(cluster.queues) > 1:
             cluster.depths = self._queues.lengths(cluster.queues)
         self.last_seen, self._looked = cluster, time.monotonic()
+
+    def _match_clock(self, now: float) -> None:
+        """A reply is always late, so the best of the recent ones is that which reads latest."""
+        offset, last = now - time.monotonic(), self._clock_offset
+        if last is not None and last - offset < _CLOCK_STEP_S:
+            offset = max(offset, last - _DRIFT * (time.monotonic() - self._looked))
+        self._clock_offset = offset

@@ -47,7 +47,7 @@ class Sending:
 
     def request(self, batch: Batch, order: Order) -> None:
         options = self._options | self._labelled(order, order.sent_to, order.rows)
-        if order.model and not order.queue:
+        if order.model and not (order.queue or order.is_simulated):
             options["headers"][queues.FALLBACK_HEADER] = names.request_queue(order.model)
         if order.is_stream:
             options["headers"][STREAM_HEADER] = True
@@ -65,7 +65,10 @@ class Sending:
 
     def job(self, chunks: Iterable[bytes], order: Order, chunk_rows: int) -> None:
         """`chunks` are encoded batches, of `chunk_rows` each but for the last."""
-        sent_to = names.bulk_queue(order.model or "", order.queue)
+        model = order.model or ""
+        sent_to = (
+            names.piece_queue(model) if order.is_query else names.bulk_queue(model, order.queue)
+        )
         order = replace(order, sent_to=sent_to, chunks=-(-order.rows // chunk_rows))
         own = self._labelled(order, names.INBOX, order.rows)
         # Immutable: the receipts are in the job's record, so its message need not carry them.

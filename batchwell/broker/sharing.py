@@ -48,6 +48,7 @@ class Call(NamedTuple):
     queue: str | None
     partial: bool
     timeout: float | None
+    is_timed: bool = False
 
 
 class GoAlone(Exception):
@@ -208,7 +209,11 @@ def _snapshot(call: Call) -> tuple[Hashable, Call] | None:
 
     None if it may not share, or if `dispatch` will refuse it.
     """
-    if call.partial or not isinstance(call.batch, list | tuple | dict | np.ndarray):
+    if (
+        call.partial
+        or call.is_timed
+        or not isinstance(call.batch, list | tuple | dict | np.ndarray)
+    ):
         return None
     if call.timeout is not None and not 0 < call.timeout < threading.TIMEOUT_MAX:
         return None

@@ -16,6 +16,7 @@ from batchwell.errors import (
     UnknownIdError,
 )
 from batchwell.store.records import Order, Progress, Record
+from batchwell.timings import Timings
 from batchwell.wire import Parcel
 
 _SEARCH_EVERY_S = 3.0
@@ -69,6 +70,10 @@ class Watch:
             return Progress(record.done, total, "cancelled")
         return Progress(record.done, total, "failed" if status else "pending")
 
+    def timings(self) -> Timings | None:
+        with self._app.link.reaching():
+            return self._app.link.records.timings(self.id)
+
     def waiting_for(self) -> str:
         record = self._app.link.records.get(self.id)
         if record is None:
@@ -120,6 +125,7 @@ class Watch:
         if time.monotonic() - self._searched < _SEARCH_EVERY_S:
             return False
         places = [order.sent_to, names.INBOX, names.request_queue(order.model or "")]
+        places += [names.bulk_queue(order.model or "")] if order.is_query else []
         places += [order.queue] if order.queue and order.replaces else []
         is_missing = not self._app.link.queues.may_hold(order.label, places)
         was_missing, self._missed = self._missed == order, order if is_missing else None

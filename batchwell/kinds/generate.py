@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import msgspec
 import torch
 from msgspec import Meta
 from torch import Tensor
 
-from batchwell import tensors
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds import decoding, precision, pretrained
 from batchwell.kinds.pretrained import PROBES, Tokens
@@ -40,8 +39,8 @@ class Generator(Tuned[GenerateParams]):
     Params = GenerateParams
     # Each step is cheap for one more row, and a row's cost includes what it may add.
     budget_scale = 4
-    # It has no example, which would be generated from in full at every start.
-    sketch = tensors.sketch([""], [""], has_fixed_sizes=True)
+    example = PROBES[2]
+    warming: ClassVar = {"max_new_tokens": 2, "min_new_tokens": 0}
 
     def load(self, device: str) -> None:
         folders, self._device = self.fetch(), torch.device(device)
@@ -68,7 +67,6 @@ class Generator(Tuned[GenerateParams]):
             return torch.cat(list(map(self._probe, copies)))
 
         self._models = self._tune(models[0], Trial(runtimes, probe, precision.VECTORS))
-        self.predict(self.prepare(PROBES[2:3]), max_new_tokens=2, min_new_tokens=0)
 
     def check_params(self, **params: Any) -> None:
         asked = self.params(params)

@@ -21,6 +21,8 @@ class Kind(Predictor, Generic[P]):
     Params: type[P]
     default_source: ClassVar[str | None] = None
     choice: Choice | None = None
+    warming: ClassVar[dict[str, Any]] = {}
+    """The parameters with which its example is run."""
     budget_scale = 1
     """For the default budget, if none is measured."""
     overlaps = False

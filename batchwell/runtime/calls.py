@@ -107,6 +107,8 @@ class Calls:
             self._pipe.send(Ended(number, 0, 0.0))
             raise
         seconds, part = time.monotonic() - started, getattr(self._this_thread, "part", 1)
+        for work, _ in () if hook == "prepare" else places:
+            work.add_model_time(started, started + seconds)
         rows, prepared = (size if hook == name else 0 for name in ("predict", "prepare"))
         ended = Ended(number, rows, seconds * part, prepared, part, tokens, padding)
         self._pipe.send(ended, can_wait=hook == "predict")

@@ -254,7 +254,7 @@ class Engine:
             raise OutputError(f"Model {self._model.name!r} gave a bad output. {error}") from None
         if self._close(work, None):
             truncated = sorted(work.truncated - {error.row for error in work.errors})
-            done = Done(work.run.ticket, sorted(work.errors), truncated, work.started)
+            done = Done(work.run.ticket, sorted(work.errors), truncated, work.started, work.model_s)
             self._pipe.send(done, body)
 
     def _row_failed(

@@ -25,12 +25,14 @@ from batchwell.runtime.protocol import Load, Ready
 from batchwell.runtime.references import References
 from batchwell.runtime.scheduler import Budget, Numbers
 from batchwell.settings import KINDS
+from batchwell.signature import Sketch
 
 _ROWS = 64
 _ROWS_WITH_COSTS = 1024
 # A CPU is as fast on a small micro-batch, and a request waits for at most one.
 _CPU_TOKENS = 1024
 _GPU_TOKENS = 16384
+_MOST_EXAMPLE_BYTES = 2**22
 
 
 class OutputError(PredictorError):
@@ -46,10 +48,12 @@ class Model:
             predictor.source, sourced = sources.load(load.settings.sources[0], Path(load.folder))
         predictor.load(load.device)
         self.signature = _of_kind(load, predictor, "signature", None)
-        self._sketch, self._is_kind = (
-            _of_kind(load, predictor, "sketch", None),
+        self._is_kind, self._warming = (
             bool(load.settings.kind),
+            _of_kind(load, predictor, "warming", {}),
         )
+        self._sketch: Sketch | None = None
+        self._example: bytes | None = None
         stream, check = _own(predictor, "stream"), _own(predictor, "check_params")
         self.streams = stream is not None
         self._stream = _Hook(stream or (lambda rows: ()))
@@ -93,13 +97,19 @@ class Model:
             self.choice,
             shared_rows,
             self._sketch,
+            self._example,
         )
 
     def warm(self) -> None:
-        example = self._predictor.example
-        if example is not None and not self._missing({}, (self._prepare, self._predict)):
-            outputs = self.predict(self.prepare(batches.of_one(example), {})[0], {})
-            with suppress(Exception):  # A model whose values fit no tensor is served all the same.
+        if (example := self._predictor.example) is None:
+            return
+        # A model whose values cannot travel, or fit no tensor, is served all the same.
+        with suppress(BatchwellError):
+            encoded = wire.dumps(batches.of_one(example))
+            self._example = encoded if len(encoded) <= _MOST_EXAMPLE_BYTES else None
+        if not self._missing(params := self._warming, (self._prepare, self._predict)):
+            outputs = self.predict(self.prepare(batches.of_one(example), params)[0], params)
+            with suppress(Exception):
                 self._sketch = tensors.sketch(batches.of_one(example), outputs, self._is_kind)
 
     def check(self, params: dict[str, Any], is_stream: bool = False) -> None:

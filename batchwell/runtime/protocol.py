@@ -75,6 +75,8 @@ class Ready(_Message, frozen=True):
     choice: Choice | None = None
     shared_rows: int = 0
     sketch: Sketch | None = None
+    example: bytes | None = None
+    """As an encoded batch."""
 
 
 class Began(_Message, frozen=True):
@@ -123,6 +125,7 @@ class Done(_Message, frozen=True):
     truncated: list[int]
     started: float | None
     """Its first micro-batch, by `time.monotonic`."""
+    model_s: float
 
 
 class Returned(_Message, frozen=True):

@@ -33,11 +33,18 @@ class Work:
     errors: list[RowError] = field(default_factory=list)
     truncated: set[int] = field(default_factory=set)
     started: float | None = None
+    model_s: float = 0.0
+    model_until: float = 0.0
     is_over: bool = False
     pieces: Generator[bytes, None, None] | None = None
     credit: int = STREAM_CREDIT
     """The weight of the pieces that a stream may make before the worker has stored any more."""
     is_parked: bool = False
+
+    def add_model_time(self, began: float, ended: float) -> None:
+        """Micro-batches that ran at the same time count once."""
+        self.model_s += max(ended - max(began, self.model_until), 0)
+        self.model_until = max(self.model_until, ended)
 
     def in_order(self) -> Batch:
         if not self.outputs:

@@ -2,6 +2,8 @@
 
 batchwell:workers    hash    node name -> JSON `WorkerReport`
     A report counts for LIVE_S by Redis's clock. The hash expires soon after the last worker goes.
+batchwell:simulated  hash    the same for simulated workers, where no ordinary caller looks
+batchwell:examples   hash    a model's name -> its example, as an encoded batch. Expires likewise
 batchwell:reload     hash    a model's name, or "" for all -> when its reload was asked for
     Expires within an hour.
 """
@@ -13,6 +15,7 @@ import msgspec
 from batchwell.choice import Choice
 from batchwell.settings import Terms
 from batchwell.signature import Signature, Sketch
+from batchwell.split import Split
 from batchwell.store.server import Server
 from batchwell.usage import Usage
 
@@ -21,14 +24,19 @@ LIVE_S = 6.0
 
 WorkerState = Literal["loading", "ready", "stopping"]
 
-_KEY = "batchwell:workers"
 _FORGET_S = 60
 
 _PUBLISH = f"""
 even_if_full()
 local report = string.gsub(ARGV[2], '"seen":[^,]*', string.format('"seen":%.6f', now()), 1)
-redis.call('HSET', key('{_KEY}'), ARGV[1], report)
-redis.call('EXPIRE', key('{_KEY}'), {_FORGET_S})
+redis.call('HSET', ARGV[3], ARGV[1], report)
+redis.call('EXPIRE', ARGV[3], {_FORGET_S})
+"""
+
+_PUBLISH_EXAMPLE = f"""
+even_if_full()
+redis.call('HSET', key('batchwell:examples'), ARGV[1], ARGV[2])
+redis.call('EXPIRE', key('batchwell:examples'), {_FORGET_S})
 """
 
 _ASK_FOR_RELOAD = """
@@ -71,6 +79,7 @@ class ServedModel(msgspec.Struct, kw_only=True):
     kind: str | None = None
     sketch: Sketch | None = None
     usage: Usage | None = None
+    split: Split | None = None
 
 
 class Memory(msgspec.Struct):
@@ -108,19 +117,27 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     reload_errors: dict[str, str] = {}
     """By model, or "config"."""
     memory: Memory | None = None
+    simulated: bool = False
 
     def serves(self, model: str) -> bool:
         return self.state == "ready" and model in self.models and self.models[model].ready
 
 
 class Presence:
-    def __init__(self, server: Server) -> None:
-        self._server, self._key = server, server.key(_KEY)
+    def __init__(self, server: Server, name: str = "workers") -> None:
+        self._server, self._key = server, server.key(f"batchwell:{name}")
+        self._publish_example = server.script(_PUBLISH_EXAMPLE)
         self._publish = server.script(_PUBLISH)
         self._ask_for_reload = server.script(_ASK_FOR_RELOAD)
 
     def publish(self, report: WorkerReport) -> None:
-        self._publish(report.name, msgspec.json.encode(report))
+        self._publish(report.name, msgspec.json.encode(report), self._key)
+
+    def publish_example(self, model: str, example: bytes) -> None:
+        self._publish_example(model, example)
+
+    def example(self, model: str) -> Any:
+        return self._server.hget(self._server.key("batchwell:examples"), model)
 
     def withdraw(self, name: str) -> None:
         self._server.hdel(self._key, name)

@@ -14,7 +14,7 @@ batchwell:routed             set     queues that may hold messages with a fallba
 A lease is "<label>:<random>", where the label names one sending of one batch.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from uuid import uuid4
 
 from batchwell.store.server import Server
@@ -25,12 +25,16 @@ FALLBACK_HEADER = "batchwell_fallback"
 SENT_HEADER = "batchwell_sent"
 """When a message began to wait, by Redis's clock. It is text, for the scripts to find."""
 
+PIECES = "batchwell.pieces."
+"""Starts the name of a queue whose backlogs take no turns: a query is of use only when whole."""
+
 _SEPARATOR = "\x06\x16"
 _PRIORITIES = (0, 3, 6, 9)
 
 LUA = (
     f"""
 local leases, leased = key('batchwell:leases'), key('batchwell:leased')
+local PIECES = '{PIECES}'
 local BACKLOG, LABEL, FALLBACK = 'batchwell:backlog:', '{LABEL_HEADER}', '{FALLBACK_HEADER}'
 """
     + r"""
@@ -107,7 +111,8 @@ for i = 4, #ARGV do
             local backlog = message
             message = redis.call('RPOP', key(backlog))
             if redis.call('EXISTS', key(backlog)) == 1 then
-                redis.call('LPUSH', key(list), backlog)
+                local is_in_order = string.sub(list, 1, #PIECES) == PIECES
+                redis.call(is_in_order and 'RPUSH' or 'LPUSH', key(list), backlog)
             end
         end
         if message then
@@ -145,6 +150,16 @@ for i = 2, #ARGV do
         local fallback = header(message, FALLBACK)
         redis.call('LPUSH', key(fallback or ARGV[i]), message)
         if fallback then ring(fallback) end
+    end
+end
+"""
+
+# To the front, as they have waited already.
+_MOVE = """
+even_if_full()
+for i = 1, #ARGV, 2 do
+    while redis.call('LMOVE', key(ARGV[i]), key(ARGV[i + 1]), 'LEFT', 'RIGHT') do
+        ring(ARGV[i + 1])
     end
 end
 """
@@ -193,6 +208,7 @@ class Queues:
         self._renew = server.script(LUA + _RENEW)
         self._reclaim = server.script(LUA + _RECLAIM)
         self._reroute = server.script(LUA + _REROUTE)
+        self._move = server.script(LUA + _MOVE)
         self._backlogged = server.script(LUA + _BACKLOGGED)
         self._oldest = server.script(LUA + _OLDEST)
         self._may_hold = server.script(LUA + _MAY_HOLD)
@@ -232,6 +248,12 @@ class Queues:
         found = {queue.decode() for queue in self._server.smembers(routed)}  # type: ignore[union-attr]
         for queue in found - set(live):
             self._reroute(queue, *_lists([queue]))
+
+    def move(self, destinations: Mapping[str, str]) -> None:
+        """Empty each of these queues into another."""
+        pairs = zip(_lists(list(destinations)), _lists(list(destinations.values())), strict=True)
+        if destinations:
+            self._move(*(name for pair in pairs for name in pair))
 
     def add_to_backlog(self, label: str, messages: Sequence[str], ttl: int) -> None:
         key = self._server.key(_backlog(label))

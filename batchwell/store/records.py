@@ -7,6 +7,7 @@ batchwell:record:<id>    hash    expires after the retention time, counted from 
     done         int     rows in finished chunks
     chunk:<n>    JSON    the `Receipt` of chunk n
     end          JSON    null for success, or [class name, message]; the first one written stands
+    timings      JSON    the `Timings`, after a success
     spare        JSON    a copy of a job's gather message, for the list named by spare_list
     gatherer     text    the delivery tag of the one gather message that counts
     pin:<model>, streamed, digest    see `pins` and `streams`
@@ -29,6 +30,7 @@ from batchwell.errors import BatchwellError
 from batchwell.settings import Terms
 from batchwell.store import queues
 from batchwell.store.server import Server
+from batchwell.timings import Timings
 from batchwell.wire import Parcel, Reference, RowError
 
 VERSION = 1
@@ -111,6 +113,7 @@ local lease, outcome, ttl = ARGV[2], ARGV[3], ARGV[4]
 if not get('label') or not holds(lease) then return false end
 even_if_full()
 if redis.call('HSETNX', record, 'end', outcome) == 1 then
+    if ARGV[5] then redis.call('HSET', record, 'timings', ARGV[5]) end
     redis.call('EXPIRE', record, ttl)
     redis.call('SREM', jobs, ARGV[1])
     give_back(get('label') .. ':later')
@@ -176,6 +179,10 @@ class Order(msgspec.Struct, frozen=True, kw_only=True):
     owner: str | None = None
     """The job of which it is a part, and whose pins it keeps to."""
     is_stream: bool = False
+    is_query: bool = False
+    """A request that is routed by size. Its chunks are its pieces, in the interactive lane."""
+    is_simulated: bool = False
+    """Meant for a simulated worker, which takes nothing else."""
 
     def outputs(
         self, parts: list[bytes | Reference], errors: list[RowError], truncated: list[int]
@@ -195,6 +202,7 @@ class Receipt(msgspec.Struct, frozen=True):
     outputs: Reference
     errors: list[RowError] = []
     truncated: list[int] = []
+    timings: Timings | None = None
 
 
 class Record(NamedTuple):
@@ -274,6 +282,10 @@ class Records:
     def exists(self, id: str) -> bool:
         return bool(self._server.exists(self._key(id)))
 
+    def timings(self, id: str) -> Timings | None:
+        found: Any = self._server.hget(self._key(id), "timings")
+        return found and msgspec.json.decode(found, type=Timings)
+
     def unfinished_jobs(self) -> dict[str, Record]:
         index = self._server.key("batchwell:jobs")
         ids: Any = self._server.smembers(index)
@@ -295,11 +307,18 @@ class Records:
         return [raw and msgspec.json.decode(raw, type=Receipt) for raw in found]
 
     def end(
-        self, id: str, error: BatchwellError | None, ttl: int, lease: str = ""
+        self,
+        id: str,
+        error: BatchwellError | None,
+        ttl: int,
+        lease: str = "",
+        timings: Timings | None = None,
     ) -> BatchwellError | None:
         """Propose how the work ends, and return how it does. An error stops a job's chunks."""
         outcome = msgspec.json.encode(error and [type(error).__name__, str(error)])
-        standing = self._end(id, lease, outcome, ttl)
+        standing = self._end(
+            id, lease, outcome, ttl, *([msgspec.json.encode(timings)] if timings else [])
+        )
         if standing is None:
             raise Disowned
         return _error(standing)

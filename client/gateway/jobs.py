@@ -35,10 +35,10 @@ class JobList(msgspec.Struct):
     jobs: list[Job]
 
 
-@routes.add("POST", "/v1/jobs", takes=plain.InferRequest, gives=Job, status=202, is_work=True)
+@routes.add("POST", "/v1/jobs", takes=plain.JobRequest, gives=Job, status=202, is_work=True)
 async def submit_job(call: Call) -> Reply:
     """Send a batch without waiting. Its result is kept for the workers' `retention_s`."""
-    asked = await call.json(plain.InferRequest)
+    asked = await call.json(plain.JobRequest)
     batch, model, params = await plain.work_of(call, asked)
     job = await call.visit.gateway.client.asubmit(batch, model, params, partial=asked.partial)
     accepted = Job(job.id, "pending", 0, batches.count(batch))
@@ -84,7 +84,7 @@ async def watch_job(call: Call) -> Reply:
 async def fetch_job(call: Call) -> Reply:
     """Wait for a job's outputs. After a timeout it goes on, and you may ask again."""
     job = await _of_a_batch(call)
-    return await plain.with_outputs(await job.aget())
+    return await plain.with_outputs(await job.aget(), await asyncio.to_thread(job.timings))
 
 
 @routes.add("POST", "/v1/jobs/{id}/cancel", gives=Job)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from batchwell import PartialResult
+from batchwell import PartialResult, Timings
 from batchwell.batches import Batch
 from client.gateway import numbers, replies
 from client.gateway.bodies import off_the_loop
@@ -35,8 +35,12 @@ class StreamRequest(msgspec.Struct, forbid_unknown_fields=True):
     params: Annotated[dict[str, Any], Meta(description="The model's own.")] = {}
 
 
-class InferRequest(StreamRequest):
+class JobRequest(StreamRequest):
     partial: Annotated[bool, Meta(description="Answer the good rows even if some fail.")] = False
+
+
+class InferRequest(JobRequest):
+    timings: Annotated[bool, Meta(description="Say where the time went.")] = False
 
 
 class RowFailure(msgspec.Struct):
@@ -49,6 +53,7 @@ class Outputs(msgspec.Struct):
     rows: Annotated[list[int], Meta(description="With `partial`: the place of each output.")] = []
     errors: Annotated[list[RowFailure], Meta(description="With `partial`.")] = []
     truncated: Annotated[list[int], Meta(description="With `partial`: rows cut short.")] = []
+    timings: Annotated[Timings | None, Meta(description="If asked for, and for every job.")] = None
 
 
 @routes.add("POST", "/v1/infer", takes=InferRequest, gives=Outputs, is_work=True)
@@ -56,7 +61,8 @@ async def infer(call: Call) -> Reply:
     """Run a batch of any size, and wait for its outputs."""
     asked = await call.json(InferRequest)
     client, work = call.visit.gateway.client, await work_of(call, asked)
-    return await with_outputs(await client.ainfer(*work, partial=asked.partial))
+    found = await client.ainfer(*work, partial=asked.partial, timings=asked.timings)
+    return await (with_outputs(*found) if asked.timings else with_outputs(found))
 
 
 @routes.add("POST", "/v1/stream", takes=StreamRequest, content_type=EVENTS, is_work=True)
@@ -82,12 +88,13 @@ async def work_of(call: Call, asked: StreamRequest) -> tuple[Batch, str, dict[st
     return await off_the_loop(len(call.body), _batch, asked.inputs, model), model.name, asked.params
 
 
-async def with_outputs(result: Any) -> Reply:
-    if not isinstance(result, PartialResult):
-        return await replies.with_rows({}, "outputs", result)
-    errors = [RowFailure(row, str(error)) for row, error in result.errors.items()]
-    fields = {"rows": result.rows, "errors": errors, "truncated": result.truncated}
-    return await replies.with_rows(fields, "outputs", result.outputs)
+async def with_outputs(result: Any, timings: Timings | None = None) -> Reply:
+    fields: dict[str, Any] = {"timings": timings} if timings else {}
+    if isinstance(result, PartialResult):
+        errors = [RowFailure(row, str(error)) for row, error in result.errors.items()]
+        fields |= {"rows": result.rows, "errors": errors, "truncated": result.truncated}
+        result = result.outputs
+    return await replies.with_rows(fields, "outputs", result)
 
 
 def _batch(inputs: list[Any] | dict[str, list[Any]], model: Model) -> Batch:
