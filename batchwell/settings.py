@@ -28,12 +28,13 @@ KINDS = {
     "classify-image": "batchwell.kinds.images:ImageClassifier",
     "torch": "batchwell.kinds.torch_file:TorchFile",
     "onnx": "batchwell.kinds.onnx_file:OnnxFile",
+    "lookup": "batchwell.kinds.lookup:Lookup",
 }
 PIPELINE = "pipeline"
 
-_PRETRAINED = KINDS.keys() - {"torch", "onnx"}
+_PRETRAINED = KINDS.keys() - {"torch", "onnx", "lookup"}
 _ONLY_FOR: dict[str, Container[str | None]] = {
-    "source": {None, *KINDS},
+    "source": {None, *KINDS} - {"lookup"},
     "options": {None, *KINDS},
     "precision": _PRETRAINED,
     "trust_remote_code": _PRETRAINED,
@@ -82,7 +83,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             raise ValueError("a pipeline is not routed by size, but each of its steps may be")
         if self.kind == PIPELINE:
             _ = self.graph
-        elif self.kind not in (None, "embed") and not self.source:
+        elif self.kind not in (None, "embed", "lookup") and not self.source:
             raise ValueError(f"kind {self.kind!r} needs a source")
 
     @property

@@ -13,7 +13,7 @@ from batchwell import __version__, address
 from batchwell.address import DEFAULT_URL, Address
 from batchwell.broker.app import App
 from batchwell.errors import BatchwellError, ConfigError
-from client import children, jobs, models, run, serve, terminal
+from client import children, jobs, models, run, serve, tables, terminal
 from client import doctor as checks
 from client import status as report
 from client.local import LocalCluster
@@ -54,6 +54,7 @@ cli.command()(jobs.jobs)
 cli.command()(jobs.cancel)
 cli.command()(models.reload)
 cli.command()(models.encrypt)
+cli.add_typer(tables.cli, name="table")
 
 
 def _port_option(help: str) -> typer.models.OptionInfo:

@@ -1,0 +1,109 @@
+"""`batchwell table`: the embedding tables that lookup models read."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from typing import Annotated
+
+import typer
+from redis import ResponseError
+from rich.status import Status
+
+from batchwell.broker.app import App
+from batchwell.broker.link import Link
+from batchwell.errors import InputError, LimitError, OverloadedError, suggest
+from batchwell.store.server import is_full
+from batchwell.store.tables import Tables
+from batchwell.vectors import Encoding, Vectors, layout
+from client import terminal
+
+_Piece = tuple[list[str], Vectors]
+_Name = Annotated[str, typer.Argument(help="The table's name.")]
+
+# About what Redis spends on a row beside its id and its bytes.
+_ROW_OVERHEAD = 64
+
+cli = typer.Typer(no_args_is_help=True, help="Load, list and drop tables for lookup models.")
+
+
+@cli.command()
+def load(
+    name: _Name,
+    file: Annotated[str, typer.Argument(help="A file, folder, glob or URL; - for stdin.")],
+    int8: Annotated[bool, typer.Option("--int8", help="Store a byte a value, not four.")] = False,
+    id_column: Annotated[str | None, typer.Option(help="Default: row numbers, from 0.")] = None,
+    column: Annotated[str | None, typer.Option(help="Default: the only one of vectors.")] = None,
+    format: Annotated[str | None, typer.Option(help="If it cannot be told, as for `run`.")] = None,
+) -> None:
+    """Load a table into Redis. It replaces any of that name once it is whole."""
+    from batchwell.files import embeddings  # pyarrow is slow to import.
+
+    def note(text: str) -> None:
+        errors.print(terminal.printable(text), soft_wrap=True)
+
+    errors = terminal.console(stderr=True)
+    encoding: Encoding = "int8" if int8 else "float32"
+    terminal.stop_as_by_ctrl_c()
+    with (
+        App("batchwell") as app,
+        app.link.reaching(),
+        closing(embeddings.read(file, id_column, column, note, format=format)) as pieces,
+        errors.status("Reading") as status,
+    ):
+        try:
+            admitted = _admitted(pieces, encoding, app.link, status)
+            header = Tables(app.link.redis).load(name, admitted, encoding)
+        except (OverloadedError, ResponseError) as error:
+            if isinstance(error, ResponseError) and not is_full(error):
+                raise
+            raise LimitError(
+                f"Redis is too full for table {name!r}, and nothing was changed. It needs room "
+                "for the new rows beside any that they replace, within max_redis_bytes (by "
+                "default, three quarters of its maxmemory). Give it more, drop a table"
+                f"{'' if int8 else ', or use --int8'}."
+            ) from None
+    terminal.console().print(
+        f"Loaded {name}: {header.rows:,} rows of {header.width} values, as {header.encoding}."
+    )
+
+
+def _admitted(
+    pieces: Iterable[_Piece], encoding: Encoding, link: Link, status: Status
+) -> Iterator[_Piece]:
+    """Within the limit on callers' work: a table that passed it would have all work refused."""
+    terms, rows = link.router.cluster().terms, 0
+    for ids, values in pieces:
+        row_bytes = layout(encoding, values.shape[1]).itemsize + _ROW_OVERHEAD
+        link.room.claim(terms, len(ids) * row_bytes + sum(map(len, ids)), 0)
+        yield ids, values
+        status.update(f"{(rows := rows + len(ids)):,} rows")
+
+
+@cli.command("list")
+def list_tables(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")] = False,
+) -> None:
+    """Show the tables in Redis."""
+    with App("batchwell") as app, app.link.reaching():
+        headers = Tables(app.link.redis).headers()
+    if as_json:
+        listed = [
+            {"name": name, "rows": each.rows, "width": each.width, "encoding": each.encoding}
+            for name, each in headers.items()
+        ]
+        print(json.dumps(listed, indent=2))
+        return
+    table = terminal.table("Table", "Encoding", numbers=("Rows", "Width"))
+    for name, each in headers.items():
+        table.add_row(terminal.printable(name), each.encoding, f"{each.rows:,}", str(each.width))
+    terminal.console().print(table if headers else "There are no tables.")
+
+
+@cli.command()
+def drop(name: _Name) -> None:
+    """Delete a table. Models that read it fail until it is loaded again."""
+    with App("batchwell") as app, app.link.reaching():
+        tables = Tables(app.link.redis)
+        if not tables.drop(name):
+            raise InputError(f"There is no table {name!r}. {suggest(name, tables.headers())}")
+    terminal.console().print(f"Dropped {name}.")
