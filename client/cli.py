@@ -16,6 +16,7 @@ from batchwell.errors import BatchwellError, ConfigError
 from client import children, jobs, models, run, serve, tables, terminal
 from client import doctor as checks
 from client import status as report
+from client.capacity import accelerators, measuring
 from client.local import LocalCluster
 
 _REDIS_PORT, _FLOWER_PORT = 6379, 5555
@@ -50,6 +51,10 @@ def _options(
 
 cli.command()(run.run)
 cli.command()(serve.serve)
+cli.command()(measuring.load)
+cli.command()(measuring.tune)
+cli.command()(accelerators.profile)
+cli.command()(accelerators.simulate)
 cli.command()(jobs.jobs)
 cli.command()(jobs.cancel)
 cli.command()(models.reload)

@@ -9,9 +9,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
+import msgspec
+
 from batchwell import environment, settings
 from batchwell.broker.app import App
 from batchwell.errors import ConfigError
+from batchwell.profiles import Profile
 from client import children
 from client.children import LOOPBACK, Child
 from worker_config import devices
@@ -32,11 +35,19 @@ class LocalCluster:
         redis_port: int = 0,
         flower_port: int | None = None,
         model: str | None = None,
+        profiles: Sequence[Profile] = (),
     ) -> None:
-        """With `model`, a name, a hub id or a folder, the workers load that one alone."""
+        """With `model`, a name, a hub id or a folder, the workers load that one alone.
+
+        With `profiles`, they are simulated.
+        """
         self._url, self._redis_port, self._flower_port = url, redis_port, flower_port
         self.queues = list(queues) or default_queues(model)
         self._only = {environment.ONLY_MODEL: model} if model else {}
+        self._variables = dict(self._only)
+        if profiles:
+            encoded = msgspec.json.encode(profiles).decode()
+            self._variables |= {environment.PROFILES: encoded, "BATCHWELL_DEVICE": "cpu"}
         self._stdout = sys.stderr if model else None  # `run` prints its result there.
         self.children: list[Child] = []
 
@@ -50,7 +61,8 @@ class LocalCluster:
             stack.callback(children.stop, services)
             for queue in self.queues:
                 # Alone on its Redis, it need not claim a name.
-                flags = ["-Q", queue, *(["-n", f"{queue}@private"] if self._only else [])]
+                is_named = self._only and self.queues.count(queue) == 1
+                flags = ["-Q", queue, *(["-n", f"{queue}@private"] if is_named else [])]
                 services.append(self._celery(f"The worker for {queue}", "worker", *flags))
             pids = {worker.pid for worker in services}
             children.wait_until(lambda: pids <= _ready_pids(app), self.children)
@@ -88,7 +100,7 @@ class LocalCluster:
 
     def _start(self, name: str, module: str, *arguments: str) -> Child:
         command = [sys.executable, "-P", "-m", module, *arguments]
-        variables = os.environ | self._only | {"BATCHWELL_REDIS_URL": self.url}
+        variables = os.environ | self._variables | {"BATCHWELL_REDIS_URL": self.url}
         self.children.append(Child(name, command, env=variables, stdout=self._stdout))
         return self.children[-1]
 
@@ -139,4 +151,5 @@ def private_redis(port: int, *flags: str, program: str | None = None) -> Iterato
 
 def _ready_pids(app: App) -> set[int]:
     with app.link.reaching():
-        return {w.pid for w in app.link.router.cluster().workers if w.state == "ready"}
+        workers = [*app.link.presence.read()[1], *app.link.simulated.read()[1]]
+    return {worker.pid for worker in workers if worker.state == "ready"}

@@ -108,7 +108,7 @@ def run(
         name: value for name, value in context.params.items() if name in plan.Plan.__struct_fields__
     }
     options |= {"column": column, "keep": keep and list(filter(None, keep))}
-    to_do = plan.make(**options, params=dict(map(_parameter, param or ())))
+    to_do = plan.make(**options, params=terminal.parameters(param))
     console = terminal.console(stderr=True)
     terminal.stop_as_by_ctrl_c()
     if detach and is_private:
@@ -172,16 +172,6 @@ def _drive(plan: "Plan", is_private: bool, display: Display, console: Console) -
                 child.require_running()
 
         return job.run(app, plan, on_progress=show, workers=workers())
-
-
-def _parameter(text: str) -> tuple[str, Any]:
-    name, has_value, value = text.partition("=")
-    if not has_value:
-        raise InputError(f"--param takes NAME=VALUE, not {text!r}.")
-    try:
-        return name, json.loads(value)
-    except ValueError:
-        return name, value
 
 
 def _as_json(report: JobReport) -> str:

@@ -1,10 +1,14 @@
-"""What the commands share: a console that keeps names as text, and signals that stop them well."""
+"""What the commands share: a console that keeps names as text, --param, and signals."""
 
+import json
 import signal
 import sys
+from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
+
+from batchwell.errors import InputError
 
 
 def console(stderr: bool = False) -> Console:
@@ -28,3 +32,17 @@ def stop_as_by_ctrl_c() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, signal.default_int_handler)
+
+
+def parameters(given: list[str] | None) -> dict[str, Any]:
+    """From --param NAME=VALUE. A value is JSON, or else text."""
+    found = {}
+    for text in given or ():
+        name, has_value, value = text.partition("=")
+        if not has_value:
+            raise InputError(f"--param takes NAME=VALUE, not {text!r}.")
+        try:
+            found[name] = json.loads(value)
+        except ValueError:
+            found[name] = value
+    return found

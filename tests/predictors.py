@@ -257,3 +257,16 @@ class Adds(Predictor):
 
     def predict(self, batch):
         return [row["a"] + row["b"] for row in batch]
+
+
+class Waits(Predictor):
+    """Its service time is known."""
+
+    example = 1
+
+    def predict(self, batch, call_s=0.0, row_s=0.0, log=None):
+        if log:
+            with Path(log).open("a") as calls:
+                print(json.dumps(batch), file=calls)
+        time.sleep(call_s + row_s * len(batch))
+        return batch

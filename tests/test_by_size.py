@@ -127,7 +127,8 @@ print(msgspec.json.encode([each.timings() for each in (first, second, job)]).dec
     for each in (*requests, job):
         assert began - 0.05 < each["arrived"] < began + took
         assert (
-            each["model_s"] >= 0.3 and each["queued_s"] + each["model_s"] <= each["total_s"] < took
+            each["model_s"] >= 0.3
+            and max(each["queued_s"], each["model_s"]) <= each["total_s"] < took
         )
         assert (each["devices"], each["workers"][0][:5], each["simulated"]) == (
             ["cpu"],

@@ -1,0 +1,1 @@
+"""How much load a cluster holds within a latency target: `load`, `tune`, `profile`, `simulate`."""

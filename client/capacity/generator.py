@@ -1,0 +1,174 @@
+"""Sends queries when they are due, however many are unanswered, and times each from then."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import uuid4
+
+import numpy as np
+
+from batchwell import BatchwellError, Job, ResultTimeoutError, wire
+from batchwell.batches import Batch
+from batchwell.broker import dispatch, streaming
+from batchwell.broker.app import App
+from batchwell.broker.routing import Cluster
+from batchwell.errors import ConfigError, InputError
+from batchwell.split import Split
+from client import waiting
+from client.capacity.queries import Queries, Sizes
+from client.capacity.trial import Trial
+
+# Each waits for one query. Beyond them queries are sent late, and the report says so.
+_THREADS = 2000
+# More would only take turns with each other, and hide that the generator is behind.
+_SENDERS = 4
+_LOOK_EVERY_S = 0.05
+_FIRST_REPORT_S, _SETTLE_S = 5.0, 5.0
+
+
+@dataclass
+class Generator:
+    app: App
+    model: str
+    rows: Batch
+    sizes: Sizes
+    params: dict[str, Any] = field(default_factory=dict)
+    timeout_s: float = 30.0
+    queue: str | None = None
+
+    @property
+    def cluster(self) -> Cluster:
+        with self.app.link.reaching():
+            return self.app.link.router.cluster()
+
+    def run(
+        self,
+        rate: float,
+        duration_s: float,
+        seed: int,
+        split: Split | None = None,
+        is_decided: Callable[[Trial, float], bool] = lambda trial, elapsed_s: False,
+    ) -> Trial:
+        """It ends early once `is_decided`. However it ends, nothing of it stays in Redis."""
+        queries = Queries.plan(self.sizes, max(round(rate * duration_s), 1), duration_s, seed)
+        run, sent = _Run(self, Trial(queries, duration_s), split), 0
+        with ThreadPoolExecutor(_THREADS) as threads:
+            try:
+                looked_s = 0.0
+                while run.unfinished or sent < len(queries.due_s):
+                    while sent < len(queries.due_s) and queries.due_s[sent] <= run.elapsed_s:
+                        run.unfinished.add(sent)
+                        threads.submit(run.ask, sent)
+                        sent += 1
+                    is_time_to_look = run.elapsed_s - looked_s > _LOOK_EVERY_S
+                    if is_time_to_look and is_decided(run.trial, looked_s := run.elapsed_s):
+                        break
+                    next_s = queries.due_s[sent] if sent < len(queries.due_s) else np.inf
+                    time.sleep(min(max(next_s - run.elapsed_s, 0), _LOOK_EVERY_S))
+            finally:
+                run.stop()
+        return run.trial
+
+    def one_by_one(self, count: int, seed: int, split: Split | None = None) -> Trial:
+        """With no load: each is due when the last has been answered. Raises at an error."""
+        run = _Run(self, Trial(Queries.plan(self.sizes, count, 0, seed), 0), split)
+        for number in range(count):
+            run.trial.queries.due_s[number] = run.elapsed_s
+            run.ask(number)
+            for error in run.trial.errors.values():
+                raise error
+        return run.trial
+
+    def settle(self) -> None:
+        """Wait for the workers to drop what was cancelled. Other callers may keep them busy."""
+        gives_up = time.monotonic() + _SETTLE_S
+        while time.monotonic() < gives_up:
+            time.sleep(2 * _LOOK_EVERY_S)
+            with self.app.link.reaching():
+                cluster = self.cluster
+                queues = waiting.survey(self.app, cluster.workers)
+            held = (
+                each.usage.held_rows["interactive"]
+                for each in cluster.serving(self.model)
+                if each.usage
+            )
+            if not any(held) and not any(q.depth for q in queues if q.lane == "interactive"):
+                return
+
+
+class _Run:
+    def __init__(self, generator: Generator, trial: Trial, split: Split | None) -> None:
+        self._generator, self._app, self.trial, self._split = generator, generator.app, trial, split
+        self.unfinished: set[int] = set()
+        self._sent: dict[int, str] = {}
+        self._senders, self._is_stopped = threading.Semaphore(_SENDERS), False
+        self._began = time.monotonic()
+
+    @property
+    def elapsed_s(self) -> float:
+        return time.monotonic() - self._began
+
+    def ask(self, number: int) -> None:
+        id, due_s = str(uuid4()), self.trial.queries.due_s[number]
+        try:
+            if self._send(number, id, due_s):
+                job = Job(self._app, id)
+                job.get(max(due_s + self._generator.timeout_s - self.elapsed_s, 0))
+                self.trial.answer(number, self.elapsed_s - due_s, job.timings())
+        except BatchwellError as error:
+            if isinstance(error, ResultTimeoutError):
+                self.trial.latency_s[number] = self.elapsed_s - due_s
+            if not self._is_stopped:
+                self.trial.errors[number] = error.with_traceback(None)
+        finally:
+            try:
+                if self._sent.pop(number, None):
+                    self._app.backend.discard(id)
+            finally:
+                self.unfinished.discard(number)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for _ in range(_SENDERS):  # Until none is halfway through sending.
+            self._senders.acquire()
+        self._senders.release(_SENDERS)
+        with suppress(BatchwellError):
+            for id in list(self._sent.values()):
+                self._app.backend.cancel(id)
+
+    def _send(self, number: int, id: str, due_s: float) -> bool:
+        to = self._generator
+        with self._senders:
+            if self._is_stopped:
+                return False
+            self.trial.lag_s[number], self._sent[number] = self.elapsed_s - due_s, id
+            batch = self.trial.queries.batch(number, to.rows)
+            dispatch.send(
+                self._app, batch, to.model, to.params, task_id=id, queue=to.queue, split=self._split
+            )
+        return True
+
+
+def find_model(app: App, model: str | None, simulate: bool) -> str:
+    """Its name, once a worker has it ready. With `simulate`, the app sees simulated ones too."""
+    link = app.link
+    link.router.simulated = link.simulated if simulate else None
+    streaming.served(app, model, None, streaming.Patience(_FIRST_REPORT_S))
+    with link.reaching():
+        cluster = link.router.cluster()
+    name = cluster.resolve(model, None)
+    if simulate and not any(w.simulated and w.serves(name) for w in cluster.workers):
+        raise ConfigError(f"No simulated worker has {name!r}. Start one with `batchwell simulate`.")
+    return name
+
+
+def example_rows(app: App, model: str) -> Batch:
+    with app.link.reaching():
+        example = app.link.presence.example(model)
+    if example is None:
+        raise InputError(f"Model {model!r} has no `example` to send. Name a file with --rows.")
+    return wire.loads(example)

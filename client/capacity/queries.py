@@ -1,0 +1,124 @@
+"""What the generator sends: how large each query is, which rows it has, and when it is due."""
+
+import math
+import os
+import re
+from contextlib import closing, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchwell import batches, wire
+from batchwell.batches import Batch, Indices
+from batchwell.errors import InputError
+
+MOST_QUERIES = 10_000_000
+MOST_SIZE = 1_000_000
+
+_FILE_ROWS, _FILE_BYTES = 1_000_000, 2**28
+_FORMS = "a number, normal:MEAN,SD, lognormal:MEDIAN,SIGMA or a file of sizes"
+
+
+class Sizes(NamedTuple):
+    form: str
+    numbers: NDArray[np.float64]
+    """A distribution's two parameters, or the sizes to replay. One alone is a fixed size."""
+    most: int
+
+    @classmethod
+    def parse(cls, text: str, most: int) -> "Sizes":
+        """`most` bounds those that are drawn at random."""
+        form, _, rest = text.partition(":")
+        if form in ("normal", "lognormal"):
+            with suppress(ValueError):
+                middle, spread = map(float, rest.split(","))
+                if 0 < middle < math.inf and 0 <= spread < math.inf:
+                    return cls(form, np.array([middle, spread]), most)
+        elif text.isdecimal() or os.path.isfile(text):  # noqa: PTH113  It may be too long for a path.
+            return cls("replay", _replayed(text), MOST_SIZE)
+        raise InputError(f"--size takes {_FORMS}, and {text!r} is none of them.")
+
+    def draw(self, count: int, random: np.random.Generator) -> Indices:
+        if self.form == "replay":
+            return np.resize(self.numbers, count).astype(np.intp)
+        middle, spread = self.numbers
+        if self.form == "normal":
+            drawn = random.normal(middle, spread, count)
+        else:
+            drawn = random.lognormal(np.log(middle), spread, count)
+        return drawn.round().clip(1, self.most).astype(np.intp)
+
+
+class Queries(NamedTuple):
+    due_s: NDArray[np.float64]
+    sizes: Indices
+    first_rows: Indices
+
+    @classmethod
+    def plan(cls, sizes: Sizes, count: int, duration_s: float, seed: int) -> "Queries":
+        """The gaps are exponential, and scaled to fill the time, so that the rate is exact."""
+        if count > MOST_QUERIES:
+            raise InputError(f"A run has at most {MOST_QUERIES:,} queries. Shorten it.")
+        for_gaps, for_sizes, for_rows = np.random.default_rng(seed).spawn(3)
+        due = for_gaps.exponential(size=count + 1).cumsum()
+        first_rows = for_rows.integers(2**31, size=count)
+        return cls(due[:-1] * duration_s / due[-1], sizes.draw(count, for_sizes), first_rows)
+
+    def batch(self, number: int, rows: Batch) -> Batch:
+        chosen = self.first_rows[number] + np.arange(self.sizes[number])
+        return batches.take(rows, chosen % batches.count(rows))
+
+
+def read_rows(path: str, columns: list[str] | None) -> Batch:
+    """The start of a file, as `batchwell run` would send it: with no empty or damaged rows."""
+    try:
+        section = _start_of(path, column=columns)
+    except InputError as error:
+        if set(re.findall(r"--[a-z-]+", str(error))) <= {"--column"}:
+            raise
+        raise InputError(f"{error} Only `run` has that flag: here, give JSON Lines.") from None
+    if not len(section.sent):
+        raise InputError(f"{path} has no rows.")
+    from batchwell.files import chunks
+
+    return wire.loads(next(chunks.encode(section.inputs, len(section.sent), _FILE_ROWS)))
+
+
+def _replayed(text: str) -> NDArray[np.float64]:
+    given: list[Any] = [text]
+    if not text.isdecimal():
+        from batchwell.files import cells
+
+        section = _start_of(text, header_line=0)
+        if section.kept.num_columns > 1:
+            raise InputError(f"{text} must have the sizes alone, in one column.")
+        given = cells.values(section.inputs[None])
+        for row, fault in section.faults.items():
+            raise InputError(f"{text}, row {row + 1}: {fault}")
+        if given and isinstance(given[0], str) and given[0].strip()[:1].isalpha():
+            del given[0]  # A header.
+    sizes = np.array(list(map(_size, given)))
+    for at in np.flatnonzero(sizes == 0)[:1]:
+        raise InputError(f"--size: {given[at]!r} is no whole number from 1 to {MOST_SIZE:,}.")
+    if not len(sizes):
+        raise InputError(f"{text} has no sizes.")
+    return sizes
+
+
+def _size(value: Any) -> float:
+    with suppress(TypeError, ValueError):
+        if (size := float(value)).is_integer() and 1 <= size <= MOST_SIZE:
+            return size
+    return 0
+
+
+def _start_of(path: str, **options: Any) -> Any:
+    from batchwell.files import feed, places, plan, source  # Other commands start without Arrow.
+
+    to_do = plan.make(path, os.devnull, **options)
+    rows = source.Source(to_do, places.Place.at(os.devnull), None, lambda _: None, lambda: None)
+    with closing(feed.Feed(rows, to_do, None, lambda _: None)) as fed:
+        if (section := fed.take(_FILE_ROWS, _FILE_BYTES)) is None:
+            raise InputError(f"{path} has no rows.")
+        return section

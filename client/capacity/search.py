@@ -1,0 +1,137 @@
+"""Climbs to the split that holds the highest rate. It is handed its trials, and does no I/O.
+
+Splits are compared only at the same rate and on the same queries, and one takes the lead only where
+the leader has failed twice. So a lucky or unlucky trial does not pick the winner.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from msgspec.structs import replace
+
+from batchwell.batches import Indices
+from batchwell.split import Split
+
+# The rate grows by the first of these, and by its square root after each failure, down to the last.
+_FIRST_STEP, _LAST_STEP = 2.0, 1.04
+_LEAST_GAIN = 1.05
+# The first rates to try, as parts of what one caller who never pauses would send.
+_FOOTHOLDS = (0.5, 0.15)
+_THRESHOLDS = 6
+_MOST_PIECES = 64
+
+
+class Alone(NamedTuple):
+    """With no other load."""
+
+    p95_s: float
+    mean_s: float
+
+
+class Trials(Protocol):
+    """A split of None is the model's usual routing."""
+
+    def alone(self, split: Split | None) -> Alone: ...
+
+    def meets(self, split: Split | None, rate: float, seed: int) -> bool: ...
+
+
+class Found(NamedTuple):
+    split: Split | None
+    rate: float
+    """0 if it meets the target at no rate."""
+
+
+class Outcome(NamedTuple):
+    start: Found
+    cpu_only: Found | None
+    best: Found
+
+
+class Search:
+    def __init__(self, trials: Trials, target_s: float, repeats: int) -> None:
+        self._trials, self._target_s, self._repeats = trials, target_s, repeats
+        self.alone: dict[Split | None, Alone] = {}
+        self._failed_at: dict[Split | None, float] = {}
+        self._seed = 0
+
+    def tune(
+        self, start: Split | None, pieces: Sequence[int], thresholds: Sequence[int]
+    ) -> Outcome:
+        """`pieces` is empty if there is no CPU worker, and `thresholds` if there is no GPU."""
+        before = self.climb(Found(start, 0), [start])
+        if not pieces:
+            return Outcome(before, None, before)
+        wanted = (start and start.piece_rows) or pieces[-1]
+        first = Split(min(pieces, key=lambda rows: abs(math.log(rows / wanted))))
+        known = before.rate if first == start else 0
+        best = cpu_only = self.climb(Found(first, known), [Split(rows) for rows in pieces])
+        if thresholds and (split := best.split):
+            ladder = [replace(split, gpu_min_rows=rows) for rows in (None, *thresholds[::-1])]
+            best = self.climb(best, ladder)
+        if (split := best.split) and split.gpu_min_rows:  # The CPUs have other queries now.
+            ladder = [replace(split, piece_rows=rows) for rows in pieces]
+            best = self.climb(best, ladder, step=_LAST_STEP**2)
+        return Outcome(before, cpu_only, best if best.rate > before.rate * _LEAST_GAIN else before)
+
+    def climb(
+        self, leader: Found, ladder: Sequence[Split | None], step: float = _FIRST_STEP
+    ) -> Found:
+        """Raise the rate until the leader fails, and then ask its neighbours on the ladder."""
+        split, rate = leader if leader.rate else self._foothold(leader.split, ladder)
+        while rate and step > _LAST_STEP:
+            self._seed += self._repeats + 1
+            at = ladder.index(split)
+            near = [ladder[at + by] for by in (1, -1, 2, -2) if 0 <= at + by < len(ladder)]
+            higher = rate * step
+            if self._holds(split, higher, spare=1):
+                rate = higher
+            elif rival := next((each for each in near if self._holds(each, higher)), None):
+                split, rate = rival, higher
+            else:
+                step = math.sqrt(step)
+        return Found(split, rate)
+
+    def _foothold(self, split: Split | None, ladder: Sequence[Split | None]) -> Found:
+        if self._alone(split).p95_s > self._target_s:
+            split = min(ladder, key=self._alone)
+        if (alone := self._alone(split)).p95_s <= self._target_s:
+            for part in _FOOTHOLDS:
+                if self._holds(split, rate := part / alone.mean_s, spare=1):
+                    return Found(split, rate)
+        return Found(split, 0)
+
+    def _alone(self, split: Split | None) -> Alone:
+        if split not in self.alone:
+            self.alone[split] = self._trials.alone(split)
+        return self.alone[split]
+
+    def _holds(self, split: Split | None, rate: float, spare: int = 0) -> bool:
+        """Whether it passes `repeats` trials before it has failed more than `spare`."""
+        if rate >= self._failed_at.get(split, math.inf) * 0.999:
+            return False
+        passes = failures = 0
+        while passes < self._repeats and failures <= spare:
+            has_met = self._trials.meets(split, rate, self._seed + passes + failures)
+            passes, failures = passes + has_met, failures + (not has_met)
+        if failures > spare:
+            self._failed_at[split] = rate
+        return failures <= spare
+
+
+def piece_sizes(sizes: Indices, start: Split | None) -> list[int]:
+    """From the largest query, which stays whole, down by halves."""
+    largest = int(sizes.max())
+    found = {2**power for power in range(largest.bit_length())} | {largest}
+    found = {rows for rows in found if rows * _MOST_PIECES >= np.median(sizes)}
+    return sorted(found | ({start.piece_rows} if start and start.piece_rows else set()))
+
+
+def thresholds(sizes: Indices) -> list[int]:
+    """Each gives the GPUs a like step more of the rows, up to all of them."""
+    ordered = np.sort(sizes)
+    shares = np.arange(1, _THRESHOLDS) / _THRESHOLDS
+    found = ordered[np.searchsorted(ordered.cumsum(), shares * ordered.sum())]
+    return sorted({1, *found[found > ordered[0]].tolist()})
