@@ -52,9 +52,9 @@ class Service:
 
 
 @contextmanager
-def serving(model: str, workers: int = 1) -> Iterator[Service]:
+def serving(model: str, workers: int = 1, queue: str | None = None) -> Iterator[Service]:
     """A private cluster with one model, given as its config. Several workers use no GPU."""
-    queues = [f"gpu{number}" for number in range(workers)]
+    queues = [queue or f"gpu{number}" for number in range(workers)]
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
         (config := Path(folder, "batchwell.toml")).write_text(f"[models.it]\n{model}")
         os.environ.update(BATCHWELL_CONFIG=str(config), BATCHWELL_DEVICE="cpu" * (workers > 1))

@@ -51,3 +51,16 @@ class Vectors(Predictor):
         if self._row_s:
             time.sleep(self._row_s * len(batch))
         return vectors
+
+
+class Waits(Predictor):
+    """Its service time is known."""
+
+    example = 1
+
+    def __init__(self, call_s: float, row_s: float = 0.0) -> None:
+        self._call_s, self._row_s = call_s, row_s
+
+    def predict(self, batch: Any, **params: Any) -> Any:
+        time.sleep(self._call_s + self._row_s * len(batch))
+        return batch

@@ -159,8 +159,12 @@ class Attempt:
     def _in_users_chord(self) -> bool:
         return bool(self._request.chord) and self._request.id == self.id
 
-    def _end(self, error: BatchwellError | None, timings: Timings | None = None) -> BatchwellError | None:
-        standing = self._link.records.end(self.id, error, self._app.backend.expires, self.lease, timings)
+    def _end(
+        self, error: BatchwellError | None, timings: Timings | None = None
+    ) -> BatchwellError | None:
+        standing = self._link.records.end(
+            self.id, error, self._app.backend.expires, self.lease, timings
+        )
         self._request.has_ended_its_record = True
         return standing
 
