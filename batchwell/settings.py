@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from batchwell import environment
 from batchwell.errors import ConfigError, UnknownModelError, suggest
 from batchwell.graph import Graph, Step, in_order
-from batchwell.split import Split
+from batchwell.split import MOST_QUERY_ROWS, Split
 
 DEFAULT_SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
 DEFAULT_CHUNK_ROWS = 256
@@ -79,6 +79,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             raise ValueError("int8 is only for the kinds embed, classify and rerank")
         if isinstance(self.source, list) and self.kind != "generate":
             raise ValueError('only kind = "generate" takes a list of sources')
+        if (self.gpu_min_rows or 0) > (most := self.chunk_rows or MOST_QUERY_ROWS):
+            raise ValueError(f"gpu_min_rows is above chunk_rows, and over {most} rows make a job")
         if self.kind == PIPELINE and self.split:
             raise ValueError("a pipeline is not routed by size, but each of its steps may be")
         if self.kind == PIPELINE:

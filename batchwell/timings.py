@@ -21,19 +21,17 @@ class Timings(msgspec.Struct, frozen=True, kw_only=True):
     devices: list[str]
     """One for each of the workers."""
     pieces: int = 1
-    simulated: bool = False
 
     @classmethod
-    def of_pieces(cls, pieces: Sequence[Self], ended: float) -> Self:
-        places = sorted(
-            {p for each in pieces for p in zip(each.workers, each.devices, strict=True)}
-        )
+    def of_parts(cls, parts: Sequence[Self], arrived: float, total_s: float) -> Self:
+        """A job's chunks, or a pipeline's steps."""
+        places = sorted({p for each in parts for p in zip(each.workers, each.devices, strict=True)})
         return cls(
-            arrived=pieces[0].arrived,
-            queued_s=min(each.queued_s for each in pieces),
-            model_s=sum(each.model_s for each in pieces),
-            total_s=max(ended - pieces[0].arrived, *(each.total_s for each in pieces)),
+            arrived=arrived,
+            queued_s=max(min(each.arrived - arrived + each.queued_s for each in parts), 0),
+            model_s=sum(each.model_s for each in parts),
+            total_s=max(total_s, *(each.total_s for each in parts)),
             workers=[worker for worker, _ in places],
             devices=[device for _, device in places],
-            pieces=len(pieces),
+            pieces=sum(each.pieces for each in parts),
         )

@@ -48,7 +48,7 @@ def _public(model: ServedModel) -> dict[str, Any]:
 
 def show(status: dict[str, Any], console: Console) -> None:
     console.print(f"Redis: {status['redis']}")
-    if not status["workers"]:
+    if all(worker["simulated"] for worker in status["workers"]):
         console.print("No worker is up. Start one with `celery -A tasks worker -Q gpu0`.")
     workers = terminal.table("Worker", "State", "Queue", "Device", "Versions")
     models = terminal.table(

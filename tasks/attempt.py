@@ -10,7 +10,7 @@ from batchwell import wire
 from batchwell.broker import admission
 from batchwell.broker.envelopes import ID_HEADER
 from batchwell.broker.watch import overdue
-from batchwell.errors import BatchwellError, LostError, WireError
+from batchwell.errors import BatchwellError, InputError, LostError, WireError
 from batchwell.runtime.scheduler import Lane
 from batchwell.store import pins
 from batchwell.store.queues import LABEL_HEADER, SENT_HEADER
@@ -73,6 +73,8 @@ class Attempt:
     ) -> tuple[Outputs, Timings]:
         host = self._app.host
         assert host and order.model
+        if host.is_simulated:
+            self.require_simulated(order)
         admission.require_size(host.settings, rows=rows.rows, size=rows.size)
         if len(rows.parts) != 1:
             raise WireError("A message is damaged: its rows are not in one part.")
@@ -93,7 +95,7 @@ class Attempt:
             wire.dumps(params),
             self._link.payloads.read(rows.parts[0]),
             order.partial,
-            order.is_section,
+            order.is_section or order.is_query,
             self._by_own_clock(order.deadline),
             self.check,
             owner,
@@ -106,19 +108,23 @@ class Attempt:
             sink.put([END])
         return outputs, self._timings(host, work, outputs)
 
+    def require_simulated(self, order: Order | None) -> None:
+        if not (order and order.is_simulated):
+            raise InputError("That worker is simulated, and only `load` and `tune` may use it.")
+
     def _timings(self, host: "Host", work: Work, outputs: Outputs) -> Timings:
         now = time.monotonic()
         started = outputs.started or now
         sent = min(work.sent or started, started)  # The clocks are matched only so closely.
-        return Timings(
+        own = Timings(
             arrived=float(self._sent or self._link.router.now() - (now - sent)),
             queued_s=started - sent,
             model_s=outputs.model_s,
             total_s=now - sent,
             workers=[host.name],
             devices=[host.device.label],
-            simulated=host.is_simulated,
         )
+        return Timings.of_parts(outputs.steps, own.arrived, own.total_s) if outputs.steps else own
 
     def _by_own_clock(self, moment: float | str | None) -> float | None:
         """Messages give their times by Redis's."""

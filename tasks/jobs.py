@@ -57,8 +57,7 @@ def gather(attempt: Attempt, calls_spare: bool = False) -> Parcel:
             raise LostError("The job's sender died before it had sent every row. Send it again.")
         receipts = _receipts(attempt.id, order)
         outputs = _list_outputs(order, receipts)
-        pieces = [receipt.timings for receipt in receipts if receipt.timings]
-        attempt.succeed(Timings.of_pieces(pieces, link.router.now()) if pieces else None)
+        attempt.succeed(_timings(receipts))
     except BatchwellError as error:
         error = attempt.fail(error)
         app.backend.free(attempt.id, order)
@@ -82,3 +81,10 @@ def _list_outputs(order: Order, receipts: list[Receipt]) -> Parcel:
     outputs = order.outputs([receipt.outputs for receipt in receipts], errors, truncated)
     app.link.payloads.keep(names_in(outputs), app.backend.expires)
     return outputs
+
+
+def _timings(receipts: list[Receipt]) -> Timings | None:
+    if not (parts := [receipt.timings for receipt in receipts if receipt.timings]):
+        return None
+    arrived = parts[0].arrived
+    return Timings.of_parts(parts, arrived, app.link.router.now() - arrived)

@@ -79,8 +79,8 @@ def infer(
 ) -> Parcel:
     """One output for each row of `batch`, in order."""
     host = app.host
-    if host and host.is_simulated and not (attempt.label and attempt.record().order.is_simulated):
-        raise InputError(f"{host.queue!r} is simulated, and only `load` and `tune` may use it.")
+    if host and host.is_simulated:  # Before it would plan a caller's batch.
+        attempt.require_simulated(attempt.record().order if attempt.label else None)
     if attempt.label is None:
         # Sent by name, from a process that has none of Batchwell's code.
         sent_to = infer.request.delivery_info.get("routing_key")

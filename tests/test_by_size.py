@@ -95,7 +95,7 @@ def test_a_bad_row_in_a_piece_is_named_by_its_place_in_the_query(both):
 
 def test_a_pipelines_steps_are_routed_by_size(both):
     tags, largest, timings = run(both, 30, model="piped")
-    assert (tags, largest, timings.pieces) == ({"cpu": 30}, 10, 1)
+    assert (tags, largest, timings.pieces) == ({"cpu": 30}, 10, 3)
 
 
 def test_either_side_takes_everything_when_the_other_has_gone(site):
@@ -130,11 +130,7 @@ print(msgspec.json.encode([each.timings() for each in (first, second, job)]).dec
             each["model_s"] >= 0.3
             and max(each["queued_s"], each["model_s"]) <= each["total_s"] < took
         )
-        assert (each["devices"], each["workers"][0][:5], each["simulated"]) == (
-            ["cpu"],
-            "gpu0@",
-            False,
-        )
+        assert (each["devices"], each["workers"][0][:5]) == (["cpu"], "gpu0@")
     # One of the two waited for the other.
     ends = sorted(each["arrived"] + each["queued_s"] for each in requests)
     assert ends[1] - ends[0] >= 0.25 and job["pieces"] == 3

@@ -5,7 +5,6 @@ It waits in a lane of its own, so the steps always find room however many pipeli
 
 import hashlib
 import threading
-import time
 from collections import Counter
 from concurrent import futures
 from contextlib import suppress
@@ -31,6 +30,7 @@ from batchwell.partial import PartialResult
 from batchwell.runtime.scheduler import Lane
 from batchwell.settings import ModelSettings
 from batchwell.store.presence import ServedModel
+from batchwell.timings import Timings
 from batchwell.wire import RowError
 from worker_config import combining
 from worker_config.combining import Rows
@@ -97,11 +97,11 @@ class _Performance:
         self._made: dict[str, futures.Future[Rows]] = {}
         self._errors: dict[int, RowError] = {}
         self._truncated: set[int] = set()
+        self._timings: list[Timings] = []
         self._is_over = threading.Event()
 
     def outputs(self) -> Outputs:
         self._check_params()
-        started = time.monotonic()
         batch = batches.as_batch(wire.loads(bytearray().join(self._work.body)))
         with futures.ThreadPoolExecutor(1 + len(self._graph.steps)) as threads:
             self._made[INPUT] = threads.submit(Rows, np.arange(batches.count(batch)), batch)
@@ -117,9 +117,7 @@ class _Performance:
         is_good = ~np.isin(places + self._work.first_row, list(self._errors))
         body = wire.dumps(batches.take(outputs, np.flatnonzero(is_good)))
         truncated = sorted(self._truncated - self._errors.keys())
-        return Outputs(
-            body, sorted(self._errors.values()), truncated, started, time.monotonic() - started
-        )
+        return Outputs(body, sorted(self._errors.values()), truncated, steps=self._timings)
 
     def _check_params(self) -> None:
         steps = [name for name, step in self._graph.steps.items() if step.model]
@@ -187,7 +185,9 @@ class _Performance:
         try:
             while not self._is_over.is_set():
                 with suppress(ResultTimeoutError):
-                    return job.get(_CHECK_EVERY_S)
+                    result = job.get(_CHECK_EVERY_S)
+                    self._timings.extend(filter(None, [job.timings()]))
+                    return result
             raise Abandoned
         finally:
             job.forget()

@@ -90,6 +90,7 @@ class Crew:
                 kind=self.settings.kind,
                 sketch=loaded.sketch,
                 split=self.settings.split,
+                takes_pieces=True,
                 usage=self._meter.usage(len(self.replicas), held_rows),
                 ready=self.is_ready,
                 restarts=sum(replica.restarts for replica in self.replicas),

@@ -160,6 +160,8 @@ class Lanes:
         host = self._host
         if host.state != "ready":
             return []
+        if host.is_simulated:  # Whatever remote control has added.
+            return [host.queue] if host.queue in wanted() else []
         # While a model is being loaded again, other workers serve its shared queues.
         loading = [name for name, crew in host.crews.items() if not crew.is_ready]
         closed = set(names.worker_queues(host.queue, loading)) - {host.queue, names.INBOX}

@@ -8,7 +8,6 @@ from redis import RedisError
 
 from batchwell.broker import names
 from batchwell.broker.link import Link
-from batchwell.split import CPU
 from worker_config.lanes import Lanes
 
 logger = logging.getLogger("batchwell")
@@ -53,5 +52,5 @@ class Leases:
             cluster = self._link.router.cluster()
             queues.reroute({worker.queue for worker in cluster.workers if worker.state == "ready"})
             # Pieces that no CPU worker is left to take go where every worker looks.
-            stranded = [model for model in cluster.chunk_rows if not cluster.serving(model, CPU)]
+            stranded = [model for model in cluster.chunk_rows if not cluster.takes_pieces(model)]
             queues.move({names.piece_queue(model): names.bulk_queue(model) for model in stranded})

@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from batchwell.runtime.scheduler import Lane
 from batchwell.store.pins import Pin
+from batchwell.timings import Timings
 from batchwell.wire import Buffer, RowError
 
 
@@ -43,9 +44,11 @@ class Outputs(NamedTuple):
     body: Buffer
     errors: list[RowError]
     truncated: list[int]
-    started: float | None
+    started: float | None = None
     """When the model began on it, by `time.monotonic`. None if no row got so far."""
-    model_s: float
+    model_s: float = 0.0
+    steps: Sequence[Timings] = ()
+    """A pipeline's, in place of those two."""
 
 
 class Abandoned(Exception):

@@ -15,7 +15,7 @@ from batchwell.broker.app import App
 from batchwell.broker.routing import Cluster
 from batchwell.broker.sending import Sending
 from batchwell.errors import ConfigError, InputError
-from batchwell.split import CPU, MOST_QUERY_ROWS, Split
+from batchwell.split import CPU, Split
 from batchwell.store.records import Order
 
 Moment = float | str | datetime.datetime | None
@@ -79,15 +79,14 @@ def _route(
         sending.job(map(wire.dumps_from_caller, batches.split(batch, rows)), order, rows)
 
     model = order.model or ""
-    usual = cluster.chunk_rows[model]
-    most = MOST_QUERY_ROWS if split and not cluster.sets_chunk_rows(model) else usual
-    if order.rows > most and not order.is_stream:
+    if order.rows > cluster.most_request_rows(model, split) and not order.is_stream:
+        usual = cluster.chunk_rows[model]
         # A partial result's limits on bad rows are for each chunk, and must not move.
         cut(usual if order.partial else chunking.for_batch(cluster, model, batch), order)
         return
     queue = order.queue or cluster.choose(model, order.rows, split)
-    piece_rows = split and split.piece_rows
-    if piece_rows and order.rows > piece_rows and queue == CPU and not order.is_stream:
+    piece_rows = split.piece_rows if split and queue == CPU and not order.is_stream else None
+    if piece_rows and order.rows > piece_rows and cluster.takes_pieces(model):
         cut(piece_rows, replace(order, is_query=True))
     else:
         is_simulated = any(worker.simulated for worker in cluster.queues.get(queue, ()))

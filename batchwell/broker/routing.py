@@ -9,7 +9,7 @@ from functools import cached_property
 from batchwell.broker import names
 from batchwell.errors import InputError, UnknownModelError, suggest
 from batchwell.settings import Terms
-from batchwell.split import Split
+from batchwell.split import CPU, MOST_QUERY_ROWS, Split
 from batchwell.store.presence import Presence, ServedModel, WorkerReport
 from batchwell.store.queues import Queues
 
@@ -109,6 +109,19 @@ class Cluster:
         """The config's."""
         served = (worker.models[model] for worker in self.workers if model in worker.models)
         return next(filter(None, (each.split for each in served)), None)
+
+    def takes_pieces(self, model: str) -> bool:
+        """A worker of an earlier release does not."""
+        return any(served.takes_pieces for served in self.serving(model, CPU))
+
+    def most_request_rows(self, model: str, split: Split | None) -> int:
+        """A larger batch is a job, which a simulated worker would have no part in."""
+        is_by_size = split or any(worker.simulated for worker in self.workers)
+        return (
+            MOST_QUERY_ROWS
+            if is_by_size and not self.sets_chunk_rows(model)
+            else self.chunk_rows[model]
+        )
 
     def sets_chunk_rows(self, model: str) -> bool:
         """Whether the config does."""

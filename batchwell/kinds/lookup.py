@@ -76,12 +76,15 @@ class Lookup(Kind[LookupParams]):
         return [_pooled(found, column, params.pooling) for column in bags]
 
     def _fetch(self, table: str, ids: list[str]) -> Found:
-        self._server.patient_until = time.monotonic() + _PATIENCE_S
+        # One wait for an outage, however often the engine halves the micro-batch and tries again.
+        self._server.patient_until = self._server.patient_until or time.monotonic() + _PATIENCE_S
         try:
-            return self._tables.fetch(table, ids)
+            found = self._tables.fetch(table, ids)
         except (ConfigError, WireError, RedisError) as error:
             # Any other error would be blamed on each row in turn, and use up a job's error budget.
             raise OutputError(f"Cannot read table {table!r}: {error}") from None
+        self._server.patient_until = 0
+        return found
 
 
 def _columns(batch: Any, needed: list[str]) -> dict[str, Any]:

@@ -80,6 +80,7 @@ class ServedModel(msgspec.Struct, kw_only=True):
     sketch: Sketch | None = None
     usage: Usage | None = None
     split: Split | None = None
+    takes_pieces: bool = False
 
 
 class Memory(msgspec.Struct):
