@@ -1,6 +1,5 @@
 """python -m benchmarks.capacity [MEASURE ...]: `load` and `tune`, against theory and at work."""
 
-import argparse
 import itertools
 import json
 import math
@@ -23,6 +22,7 @@ from benchmarks.bench import Lines, print_table, serving
 from benchmarks.recommenders import shapes
 from client.capacity import generator, search
 from client.capacity.queries import Sizes
+from client.capacity.search import Found
 from client.capacity.tuner import Tuner, config_lines
 from client.local import LocalCluster
 
@@ -81,7 +81,7 @@ def exhaustive() -> Lines:
             search.piece_sizes(sample, _STATIC), [None, *search.thresholds(sample)]
         )
         rates = {
-            split: _bisect(every, split, 16, 160, 5) for split in itertools.starmap(Split, grid)
+            split: _bisect(every, split, 16, 256, 6) for split in itertools.starmap(Split, grid)
         }
         # The best of many noisy figures is too high, so the leaders are measured again.
         leaders = sorted(rates, key=rates.__getitem__)[-3:]
@@ -89,10 +89,12 @@ def exhaustive() -> Lines:
         again = {
             split: _bisect(judge, split, top / 2, top * 1.25, 5) for split in {tuned, *leaders}
         }
+    assert top < 240, "the search's range is too narrow for this machine"
     best = max(leaders, key=again.__getitem__)
     detail = "; ".join(f"{_named(split)}: {again[split]:.0f} a second" for split in (tuned, best))
+    detail += _behind(judge, Found(tuned, again[tuned]), Found(best, again[best]))
     yield (
-        "`tune` against every split (simulated GPU)",
+        "`tune` against every split (simulated GPU, assumed table)",
         f"{again[tuned] / again[best]:.2f}x",
         ">= 0.9x",
         detail,
@@ -119,17 +121,18 @@ def recommenders() -> Lines:
             idle_s = np.percentile(queries.one_by_one(100, 0, _STATIC).latency_s, 95)
             tuner = Tuner(queries, round(2 * idle_s, 2), 3, tell=_tell)
             (static, cpu_only, best), _ = tuner.tune(_REPEATS, _STATIC)
-        assert cpu_only
+            assert cpu_only and static.rate
+            cpu_only = search.Search(tuner, tuner.target_s, _REPEATS, 1000).measure_again(cpu_only)
         gains.append((cpu_only.rate / static.rate, best.rate / static.rate))
-        limit = "; the generator fell behind" * (tuner.outran <= best.rate * 1.1)
+        limit = _behind(tuner, static, cpu_only, best)
         yield (
-            f"`{name}`, queries/s: static; tuned CPUs; with a simulated GPU",
+            f"`{name}`, queries/s: static; tuned CPUs; with a simulated, assumed GPU",
             f"{static.rate:.1f}; {cpu_only.rate:.1f}; {best.rate:.1f}",
             f"p95 <= {tuner.target_s * 1e3:.0f} ms",
             f"{_named(cpu_only.split)}; {_named(best.split)}{limit}",
         )
     for what, each in zip(
-        ("Tuned CPUs", "With a simulated GPU"), zip(*gains, strict=True), strict=True
+        ("Tuned CPUs", "With a simulated, assumed GPU"), zip(*gains, strict=True), strict=True
     ):
         yield (
             f"{what}, against static: geometric mean",
@@ -157,6 +160,11 @@ def _generating(model: str, cpus: int, card: Profile, rows: Batch) -> Iterator[g
         yield generator.Generator(app, generator.find_model(app, "it", True), rows, _SIZES)
 
 
+def _behind(tuner: Tuner, *found: Found) -> str:
+    splits = dict.fromkeys(_named(each.split) for each in found if not tuner.kept_up(each))
+    return "".join(f"; the generator fell behind at {split}" for split in splits)
+
+
 def _named(split: Split | None) -> str:
     return ", ".join(config_lines(split))
 
@@ -167,8 +175,7 @@ def _tell(line: str) -> None:
 
 if __name__ == "__main__":
     measures = {measure.__name__: measure for measure in (theory, exhaustive, recommenders)}
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.capacity")
-    parser.add_argument("measures", nargs="*", help=f"default: {' '.join(measures)}")
-    print_table(
-        line for name in parser.parse_args().measures or measures for line in measures[name]()
-    )
+    asked = sys.argv[1:] or list(measures)
+    if not set(asked) <= measures.keys():
+        sys.exit(f"The measures are: {' '.join(measures)}")
+    print_table(line for name in asked for line in measures[name]())

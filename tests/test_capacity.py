@@ -130,7 +130,7 @@ def test_tune_finds_that_a_costly_call_wants_large_pieces(cluster):
     said = command(
         cluster, "tune --p95-ms 300 --size 2 --param call_s=0.015 --duration 0.5 --repeats 1"
     )
-    assert "Trial 1: piece_rows = 1" in said and "\n[models.waits]\npiece_rows = 2\n" in said
+    assert "Trial 1: piece_rows = 1" in said and "\n[models.waits]\npiece_rows = 256\n" in said
     assert not cluster.keys()
 
 
@@ -191,7 +191,10 @@ def test_simulated_workers_serve_the_generator_and_never_a_real_caller(site):
     assert "SIMULATED" in (site.folder / "out.svg").read_text()
     assert "SIMULATED" in command(site, "tune --p95-ms 0.01 --simulate", status=3)
 
-    assert site.client.infer([7] * 6) == [7] * 6 and len(site.client.infer([7] * 9000)) == 9000
+    assert site.client.infer([7] * 6) == [7] * 6
+    with App("control", site.url) as app:
+        app.control.add_consumer(names.bulk_queue("waits"), reply=True, limit=3)
+    assert site.client.infer([7] * 9000) == [7] * 9000
     with pytest.raises(InputError, match="is simulated"):
         site.client.infer([7], queue="simulated0")
     with App("by name", site.url) as app, pytest.raises(InputError, match="is simulated"):

@@ -9,6 +9,7 @@ import numpy as np
 import typer
 
 from batchwell import address, profiles
+from batchwell.broker.app import App
 from batchwell.errors import ConfigError, InputError
 from batchwell.split import CPU, MOST_QUERY_ROWS, Split
 from batchwell.store.presence import WorkerReport
@@ -43,6 +44,8 @@ def profile(
             fixed = replace(generator, sizes=sizes, queue=worker.queue, timeout_s=600)
             # An empty split keeps a large batch whole.
             model_s = fixed.one_by_one(_WARM_UPS + repeats, 0, Split()).model_s[_WARM_UPS:]
+            if np.isnan(model_s).any():
+                raise ConfigError(f"{worker.name} gives no timings. Upgrade Batchwell there.")
             times[size] = round(float(np.median(model_s)) * 1e3, 3)
             console.print(f"{size:>6,} rows {times[size]:>12,.3f} ms")
         generator.settle()
@@ -81,7 +84,10 @@ def simulate(
     loaded = list(map(profiles.load, files))
     profiles.settings(loaded)
     url = address.configured_redis_url() or address.DEFAULT_URL
-    queues = [f"simulated{number}" for number in range(count)]
+    with App("batchwell", url) as app, app.link.reaching():
+        taken = {worker.queue for worker in app.link.simulated.read()[1]}
+    names = (f"simulated{number}" for number in range(count + len(taken)))
+    queues = [name for name in names if name not in taken][:count]
     terminal.stop_as_by_ctrl_c()
     with suppress(KeyboardInterrupt), LocalCluster(url, queues, profiles=loaded) as cluster:
         models = ", ".join(f"{each.model} ({each.description})" for each in loaded)

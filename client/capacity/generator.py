@@ -11,11 +11,13 @@ from uuid import uuid4
 
 import numpy as np
 
-from batchwell import BatchwellError, Job, ResultTimeoutError, wire
+from batchwell import BatchwellError, CancelledError, ResultTimeoutError, wire
 from batchwell.batches import Batch
 from batchwell.broker import dispatch, streaming
 from batchwell.broker.app import App
 from batchwell.broker.routing import Cluster
+from batchwell.broker.waiting import Wait, outputs_of
+from batchwell.broker.watch import Watch
 from batchwell.errors import ConfigError, InputError
 from batchwell.split import Split
 from client import waiting
@@ -54,7 +56,7 @@ class Generator:
         is_decided: Callable[[Trial, float], bool] = lambda trial, elapsed_s: False,
     ) -> Trial:
         """It ends early once `is_decided`. However it ends, nothing of it stays in Redis."""
-        queries = Queries.plan(self.sizes, max(round(rate * duration_s), 1), duration_s, seed)
+        queries = Queries.plan(self.sizes, rate * duration_s, duration_s, seed)
         run, sent = _Run(self, Trial(queries, duration_s), split), 0
         with ThreadPoolExecutor(_THREADS) as threads:
             try:
@@ -116,10 +118,11 @@ class _Run:
         id, due_s = str(uuid4()), self.trial.queries.due_s[number]
         try:
             if self._send(number, id, due_s):
-                job = Job(self._app, id)
-                job.get(max(due_s + self._generator.timeout_s - self.elapsed_s, 0))
-                self.trial.answer(number, self.elapsed_s - due_s, job.timings())
-        except BatchwellError as error:
+                watch = Watch(self._app, id, is_known=True)
+                left_s = max(due_s + self._generator.timeout_s - self.elapsed_s, 0)
+                outputs_of(Wait(self._app, watch, left_s).block(self._require_running))
+                self.trial.answer(number, self.elapsed_s - due_s, watch.timings())
+        except Exception as error:
             if isinstance(error, ResultTimeoutError):
                 self.trial.latency_s[number] = self.elapsed_s - due_s
             if not self._is_stopped:
@@ -139,6 +142,11 @@ class _Run:
         with suppress(BatchwellError):
             for id in list(self._sent.values()):
                 self._app.backend.cancel(id)
+
+    def _require_running(self) -> None:
+        """For when Redis is away, and nothing can be cancelled."""
+        if self._is_stopped:
+            raise CancelledError
 
     def _send(self, number: int, id: str, due_s: float) -> bool:
         to = self._generator

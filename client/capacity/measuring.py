@@ -53,6 +53,7 @@ def load(
         raise InputError("--plot writes SVG. Give a name that ends in .svg.")
     options.require_writable(plot_to)
     with options.generating(context.params) as generator:
+        generator.timeout_s = max(generator.timeout_s, timeout)
         generator.one_by_one(1, seed)  # A mistake shows at once, and the connections are made.
         generator.timeout_s, devices = timeout, options.simulated_devices(generator)
         trial = generator.run(rate, duration, seed)
@@ -61,7 +62,7 @@ def load(
         asked | trial.figures() | {"simulated": bool(devices), "simulated_devices": devices}
     )
     notes = options.simulation_notice(devices)
-    if not trial.kept_up:
+    if not trial.kept_up():
         notes.append(
             f"The generator did not keep up: a twentieth of the queries left over "
             f"{figures['lag_p95_ms']:,.0f} ms late, which counts in their latency."
@@ -115,7 +116,7 @@ def tune(
         "cpu_only": cpu_only and _described(cpu_only),
         "idle_p95_ms": round(lowest_p95_s * 1e3, 2),
         "trials": tuner.trials,
-        "kept_up": tuner.outran > best.rate * 1.1,
+        "kept_up": tuner.kept_up(best) and tuner.kept_up(start),
         "simulated": bool(devices),
         "simulated_devices": devices,
     }
@@ -130,10 +131,14 @@ def _verdict(report: dict[str, Any], outcome: Outcome) -> list[str]:
     target = f"a p95 of {report['p95_ms']:g} ms"
     if not best.rate:
         idle = f"With no load at all, the best was {report['idle_p95_ms']:,.1f} ms."
-        return [f"Impossible: no rate meets {target} on these workers. {idle}"]
+        is_near = report["idle_p95_ms"] <= report["p95_ms"]
+        verdict = (
+            "Out of reach: even a light load misses" if is_near else "Impossible: no rate meets"
+        )
+        return [f"{verdict} {target} on these workers. {idle}"]
     lines = [f"{best.rate:,.1f} queries a second meet {target}."]
     if not report["kept_up"]:
-        lines.append("The generator did not keep up just above that, so the workers may hold more.")
+        lines.append("The generator did not keep up at some rates, so the workers may hold more.")
     if best == start:
         why = (
             "No split did better" if cpu_only else "It is a pipeline, or no `cpu` worker serves it"

@@ -31,17 +31,24 @@ class Sizes(NamedTuple):
         """`most` bounds those that are drawn at random."""
         form, _, rest = text.partition(":")
         if form in ("normal", "lognormal"):
+            middle = spread = math.nan
             with suppress(ValueError):
                 middle, spread = map(float, rest.split(","))
-                if 0 < middle < math.inf and 0 <= spread < math.inf:
-                    return cls(form, np.array([middle, spread]), most)
+            if middle > most:
+                raise InputError(
+                    f"Most of --size {text} is above --max-size, {most:,}. Raise that."
+                )
+            if middle > 0 and 0 <= spread < math.inf:
+                return cls(form, np.array([middle, spread]), most)
         elif text.isdecimal() or os.path.isfile(text):  # noqa: PTH113  It may be too long for a path.
             return cls("replay", _replayed(text), MOST_SIZE)
         raise InputError(f"--size takes {_FORMS}, and {text!r} is none of them.")
 
-    def draw(self, count: int, random: np.random.Generator) -> Indices:
+    def draw(self, count: int, random: np.random.Generator, skip: int = 0) -> Indices:
         if self.form == "replay":
-            return np.resize(self.numbers, count).astype(np.intp)
+            return np.resize(np.roll(self.numbers, -(skip % len(self.numbers))), count).astype(
+                np.intp
+            )
         middle, spread = self.numbers
         if self.form == "normal":
             drawn = random.normal(middle, spread, count)
@@ -56,14 +63,17 @@ class Queries(NamedTuple):
     first_rows: Indices
 
     @classmethod
-    def plan(cls, sizes: Sizes, count: int, duration_s: float, seed: int) -> "Queries":
+    def plan(cls, sizes: Sizes, count: float, duration_s: float, seed: int) -> "Queries":
         """The gaps are exponential, and scaled to fill the time, so that the rate is exact."""
         if count > MOST_QUERIES:
             raise InputError(f"A run has at most {MOST_QUERIES:,} queries. Shorten it.")
+        count = max(round(count), 1)
         for_gaps, for_sizes, for_rows = np.random.default_rng(seed).spawn(3)
         due = for_gaps.exponential(size=count + 1).cumsum()
         first_rows = for_rows.integers(2**31, size=count)
-        return cls(due[:-1] * duration_s / due[-1], sizes.draw(count, for_sizes), first_rows)
+        return cls(
+            due[:-1] * duration_s / due[-1], sizes.draw(count, for_sizes, seed * count), first_rows
+        )
 
     def batch(self, number: int, rows: Batch) -> Batch:
         chosen = self.first_rows[number] + np.arange(self.sizes[number])

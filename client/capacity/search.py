@@ -1,7 +1,8 @@
 """Climbs to the split that holds the highest rate. It is handed its trials, and does no I/O.
 
 Splits are compared only at the same rate and on the same queries, and one takes the lead only where
-the leader has failed twice. So a lucky or unlucky trial does not pick the winner.
+the leader has failed twice. The best of many trials is still too good, so at the end the winner and
+the start are measured again, alike.
 """
 
 import math
@@ -12,13 +13,14 @@ import numpy as np
 from msgspec.structs import replace
 
 from batchwell.batches import Indices
+from batchwell.settings import DEFAULT_CHUNK_ROWS
 from batchwell.split import Split
 
 # The rate grows by the first of these, and by its square root after each failure, down to the last.
 _FIRST_STEP, _LAST_STEP = 2.0, 1.04
-_LEAST_GAIN = 1.05
+_CHECK_STEP, _LEAST_GAIN = 1.06, 1.07
 # The first rates to try, as parts of what one caller who never pauses would send.
-_FOOTHOLDS = (0.5, 0.15)
+_FOOTHOLDS = (0.5, 0.15, 0.05)
 _THRESHOLDS = 6
 _MOST_PIECES = 64
 
@@ -51,11 +53,12 @@ class Outcome(NamedTuple):
 
 
 class Search:
-    def __init__(self, trials: Trials, target_s: float, repeats: int) -> None:
+    def __init__(self, trials: Trials, target_s: float, repeats: int, seed: int = 0) -> None:
         self._trials, self._target_s, self._repeats = trials, target_s, repeats
         self.alone: dict[Split | None, Alone] = {}
-        self._failed_at: dict[Split | None, float] = {}
-        self._seed = 0
+        self._failed_at: dict[tuple[Split | None, int], float] = {}
+        """By the number of failures."""
+        self._seed = seed
 
     def tune(
         self, start: Split | None, pieces: Sequence[int], thresholds: Sequence[int]
@@ -74,7 +77,27 @@ class Search:
         if (split := best.split) and split.gpu_min_rows:  # The CPUs have other queries now.
             ladder = [replace(split, piece_rows=rows) for rows in pieces]
             best = self.climb(best, ladder, step=_LAST_STEP**2)
-        return Outcome(before, cpu_only, best if best.rate > before.rate * _LEAST_GAIN else before)
+        if best.split != start and best.rate > before.rate:
+            before, best = self.measure_again(before), self.measure_again(best)
+        is_better = best.split != start and best.rate > before.rate * _LEAST_GAIN
+        return Outcome(before, cpu_only, best if is_better else before)
+
+    def measure_again(self, found: Found) -> Found:
+        """On new queries: from its rate, up for as long as it holds, or else down until it does."""
+        split, rate = found
+        self._failed_at.clear()
+        has_held = has_failed = False
+        while rate > found.rate / _FIRST_STEP**2:
+            self._seed += self._repeats + 1
+            if self._holds(split, rate, spare=1):
+                if has_failed:
+                    return Found(split, rate)
+                has_held, rate = True, rate * _CHECK_STEP
+            elif has_held:
+                return Found(split, rate / _CHECK_STEP)
+            else:
+                has_failed, rate = True, rate / _CHECK_STEP
+        return Found(split, 0)
 
     def climb(
         self, leader: Found, ladder: Sequence[Split | None], step: float = _FIRST_STEP
@@ -110,23 +133,24 @@ class Search:
 
     def _holds(self, split: Split | None, rate: float, spare: int = 0) -> bool:
         """Whether it passes `repeats` trials before it has failed more than `spare`."""
-        if rate >= self._failed_at.get(split, math.inf) * 0.999:
+        known = (self._failed_at.get((split, count), math.inf) for count in range(spare + 1, 3))
+        if rate >= min(known) * 0.999:
             return False
         passes = failures = 0
         while passes < self._repeats and failures <= spare:
             has_met = self._trials.meets(split, rate, self._seed + passes + failures)
             passes, failures = passes + has_met, failures + (not has_met)
         if failures > spare:
-            self._failed_at[split] = rate
+            self._failed_at[split, failures] = rate
         return failures <= spare
 
 
 def piece_sizes(sizes: Indices, start: Split | None) -> list[int]:
-    """From the largest query, which stays whole, down by halves."""
-    largest = int(sizes.max())
-    found = {2**power for power in range(largest.bit_length())} | {largest}
-    found = {rows for rows in found if rows * _MOST_PIECES >= np.median(sizes)}
-    return sorted(found | ({start.piece_rows} if start and start.piece_rows else set()))
+    """Powers of two, and one size that leaves every query whole and does no harm to others."""
+    largest, least = int(sizes.max()), np.median(sizes) / _MOST_PIECES
+    found = {2**power for power in range((largest - 1).bit_length()) if 2**power >= least}
+    own = {start.piece_rows} if start and start.piece_rows else set()
+    return sorted({*found, *own, max(largest, DEFAULT_CHUNK_ROWS)})
 
 
 def thresholds(sizes: Indices) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell import BatchwellError, Timings
+from batchwell import Timings
 from client.capacity.queries import Queries
 
 # A thread's turn on a busy machine may come this late.
@@ -20,7 +20,7 @@ class Trial:
         )
         """NaN where it is not known. A query that timed out counts for as long as it waited."""
         self.is_answered = np.zeros(len(queries.due_s), bool)
-        self.errors: dict[int, BatchwellError] = {}
+        self.errors: dict[int, Exception] = {}
 
     def answer(self, number: int, latency_s: float, timings: Timings | None) -> None:
         self.latency_s[number], self.is_answered[number] = latency_s, True
@@ -34,9 +34,8 @@ class Trial:
         is_missed[list(self.errors)] = True
         return float(is_missed.mean())
 
-    @property
-    def kept_up(self) -> bool:
-        return (_ms(self.lag_s, 95) or 0) <= _MOST_LAG_S * 1e3
+    def kept_up(self, target_s: float = np.inf) -> bool:
+        return (_ms(self.lag_s, 95) or 0) <= min(_MOST_LAG_S, target_s / 5) * 1e3
 
     def figures(self) -> dict[str, Any]:
         """For `--json`. Its keys are public."""
@@ -54,7 +53,7 @@ class Trial:
             "queued_ms": _ms(self.queued_s),
             "model_ms": _ms(self.model_s),
             "lag_p95_ms": _ms(self.lag_s, 95),
-            "kept_up": self.kept_up,
+            "kept_up": self.kept_up(),
         }
 
 

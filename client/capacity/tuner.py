@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from client.capacity.trial import Trial
 _MISSES = 0.05
 # Fewer would say little of the slowest twentieth.
 _LEAST_QUERIES = 40
+# In less time, a queue that never stops growing could stay within the target.
+_LEAST_TARGETS = 10
 _SAMPLED_SIZES = 10_000
 
 
@@ -25,8 +27,12 @@ class Tuner:
     seed: int = 0
     tell: Callable[[str], None] = lambda line: None
     trials: int = 0
-    outran: float = math.inf
+    _outran: dict[Split | None, float] = field(default_factory=dict)
     """The lowest rate of a failed trial in which the generator itself fell behind."""
+
+    def kept_up(self, found: search.Found) -> bool:
+        """If not, the workers may hold more."""
+        return self._outran.get(found.split, math.inf) > found.rate * 1.15
 
     def tune(self, repeats: int, start: Split | None = None) -> tuple[search.Outcome, float]:
         """With the lowest p95 that any split had with no load."""
@@ -35,6 +41,7 @@ class Tuner:
         queues = set() if cluster.steps(model) else queues
         start = start or cluster.split(model)
         sizes = self.generator.sizes.draw(_SAMPLED_SIZES, np.random.default_rng(self.seed))
+        sizes = sizes.clip(1, cluster.most_request_rows(model, Split()))
         pieces = search.piece_sizes(sizes, start) if CPU in queues else []
         climber = search.Search(self, self.target_s, repeats)
         outcome = climber.tune(start, pieces, search.thresholds(sizes) if queues - {CPU} else [])
@@ -50,13 +57,14 @@ class Tuner:
         def has_failed(trial: Trial, elapsed_s: float) -> bool:
             return trial.misses(self.target_s, elapsed_s) > _MISSES
 
-        duration_s = max(self.duration_s, _LEAST_QUERIES / rate)
+        duration_s = max(self.duration_s, _LEAST_QUERIES / rate, _LEAST_TARGETS * self.target_s)
         trial = self.generator.run(rate, duration_s, self.seed + seed, split, has_failed)
         if has_met := not has_failed(trial, math.inf):
-            verdict = f"met, p95 {trial.figures()['p95_ms']:,.1f} ms"
+            verdict = f"met, p95 {trial.figures()['p95_ms']:,.1f} ms, {len(trial.errors)} errors"
         else:
             verdict = "missed" + "".join(f": {error}" for error in list(trial.errors.values())[:1])
-            self.outran = self.outran if trial.kept_up else min(self.outran, rate)
+            if not trial.kept_up(self.target_s):
+                self._outran[split] = min(self._outran.get(split, rate), rate)
             self.generator.settle()
         self._count(split, f"at {rate:,.1f} a second", verdict)
         return has_met
