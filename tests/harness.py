@@ -237,3 +237,15 @@ def new_site(folder, url=None):
             stack.enter_context(private_redis(port))
             url = f"redis://127.0.0.1:{port}/0"
         yield Site(folder, url, stack)
+
+
+@contextmanager
+def gateway_site(folder, config, *flags, **variables):
+    """With one worker, and `http` for its gateway, which must log no failure of its own."""
+    with new_site(folder) as site:
+        site.configure(config)
+        worker = site.start_worker()
+        site.http = site.gateway(*flags, **variables)
+        site.await_ready(worker)
+        yield site
+        assert "Traceback" not in (log := site.http.process.log()) and "error=" not in log

@@ -12,7 +12,7 @@ import openai
 import pytest
 import tritonclient.grpc
 import tritonclient.http
-from harness import DESCRIBES, PROBE, new_site, until
+from harness import DESCRIBES, PROBE, gateway_site, until
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -40,14 +40,10 @@ two (float[N, 2] a, float[N, 2] b) => (float[N, 2] sum, float[N, 2] product) {
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with new_site(tmp_path_factory.mktemp("clients")) as site:
-        onnx.save(onnx.parser.parse_model(GRAPH), site.folder / "two.onnx")
-        site.configure(MODELS)
-        worker = site.start_worker()
-        site.http = site.gateway()
-        site.await_ready(worker)
+    folder = tmp_path_factory.mktemp("clients")
+    onnx.save(onnx.parser.parse_model(GRAPH), folder / "two.onnx")
+    with gateway_site(folder, MODELS) as site:
         yield site
-        assert "Traceback" not in (log := site.http.process.log()) and "error=" not in log
 
 
 class Triton:

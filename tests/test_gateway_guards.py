@@ -17,7 +17,7 @@ import tritonclient.grpc as triton
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from harness import PROBE, column, new_site, until
+from harness import PROBE, column, gateway_site, new_site, until
 from tritonclient.grpc import service_pb2 as pb
 
 from client import children
@@ -29,17 +29,12 @@ LIMIT = 200_000
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
-    with new_site(tmp_path_factory.mktemp("guarded")) as site:
-        site.configure(
-            f'default_model = "probe"\n{PROBE}[models.echo]\npredictor = "predictors:Echo"'
-        )
-        worker = site.start_worker()
-        flags = [f"--max-body-bytes={LIMIT}", "--max-concurrency=8"]
-        site.http = site.gateway(*flags, BATCHWELL_API_KEY="first, second")
+    folder = tmp_path_factory.mktemp("guarded")
+    config = f'default_model = "probe"\n{PROBE}[models.echo]\npredictor = "predictors:Echo"'
+    flags = [f"--max-body-bytes={LIMIT}", "--max-concurrency=8"]
+    with gateway_site(folder, config, *flags, BATCHWELL_API_KEY="first, second") as site:
         site.http.headers.update(KEY)
-        site.await_ready(worker)
         yield site
-        assert "Traceback" not in site.http.process.log()
 
 
 def tensors(size=1):

@@ -8,7 +8,7 @@ import zlib
 from contextlib import closing
 
 import pytest
-from harness import DESCRIBES, PROBE, column, new_site, until
+from harness import DESCRIBES, PROBE, column, gateway_site, until
 
 MODELS = f"""
 default_model = "echo"
@@ -29,13 +29,8 @@ queues = ["gpu7"]
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    with new_site(tmp_path_factory.mktemp("gateway")) as site:
-        site.configure(MODELS)
-        worker = site.start_worker()
-        site.http = site.gateway()
-        site.await_ready(worker)
+    with gateway_site(tmp_path_factory.mktemp("gateway"), MODELS) as site:
         yield site
-        assert "Traceback" not in (log := site.http.process.log()) and "error=" not in log
 
 
 @pytest.fixture
