@@ -139,27 +139,18 @@ def _verdict(report: dict[str, Any], outcome: Outcome) -> list[str]:
     lines = [f"{best.rate:,.1f} queries a second meet {target}."]
     if not report["kept_up"]:
         lines.append("The generator did not keep up at some rates, so the workers may hold more.")
+    if not cpu_only:
+        return [*lines, "There is nothing to tune: it is a pipeline, or has no `cpu` worker."]
     if best == start:
-        why = (
-            "No split did better" if cpu_only else "It is a pipeline, or no `cpu` worker serves it"
-        )
-        return [*lines, f"{why}, so keep the config as it is."]
+        return [*lines, "No split did better, so keep the config as it is."]
     gain = f"{report['gain']:.2f}x the {start.rate:,.1f} of" if start.rate else "No rate does with"
-    table = f"[models.{json.dumps(name) if '.' in (name := report['model']) else name}]"
-    unset = (
-        ["# and no gpu_min_rows"]
-        if start.split and start.split.gpu_min_rows and not report["gpu_min_rows"]
-        else []
-    )
-    keep = "Keep these lines, and run `batchwell reload`:"
-    return [
-        *lines,
-        f"{gain} the present config. {keep}",
-        "",
-        table,
-        *config_lines(best.split),
-        *unset,
-    ]
+    lines.append(f"{gain} the present config. Keep these lines, and run `batchwell reload`:")
+    name = report["model"]
+    lines += ["", f"[models.{json.dumps(name) if '.' in name else name}]"]
+    lines += config_lines(best.split)
+    if report["start"]["gpu_min_rows"] and not report["gpu_min_rows"]:
+        lines.append("# and no gpu_min_rows")
+    return lines
 
 
 def _described(found: Found) -> dict[str, Any]:

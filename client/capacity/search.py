@@ -74,7 +74,8 @@ class Search:
         if thresholds and (split := best.split):
             ladder = [replace(split, gpu_min_rows=rows) for rows in (None, *thresholds[::-1])]
             best = self.climb(best, ladder)
-        if (split := best.split) and split.gpu_min_rows:  # The CPUs have other queries now.
+        # The CPUs have other queries now, unless the GPUs took them all.
+        if (split := best.split) and split.gpu_min_rows not in (None, 1):
             ladder = [replace(split, piece_rows=rows) for rows in pieces]
             best = self.climb(best, ladder, step=_LAST_STEP**2)
         if best.split != start and best.rate > before.rate:
@@ -106,16 +107,24 @@ class Search:
         split, rate = leader if leader.rate else self._foothold(leader.split, ladder)
         while rate and step > _LAST_STEP:
             self._seed += self._repeats + 1
-            at = ladder.index(split)
-            near = [ladder[at + by] for by in (1, -1, 2, -2) if 0 <= at + by < len(ladder)]
             higher = rate * step
             if self._holds(split, higher, spare=1):
                 rate = higher
-            elif rival := next((each for each in near if self._holds(each, higher)), None):
+            elif rival := self._rival(split, ladder, higher):
                 split, rate = rival, higher
             else:
                 step = math.sqrt(step)
         return Found(split, rate)
+
+    def _rival(
+        self, split: Split | None, ladder: Sequence[Split | None], rate: float
+    ) -> Split | None:
+        """The next rungs get a second chance, as the leader does. Those beyond are a long shot."""
+        at = ladder.index(split)
+        for by, spare in ((1, 1), (-1, 1), (2, 0), (-2, 0)):
+            if 0 <= at + by < len(ladder) and self._holds(ladder[at + by], rate, spare):
+                return ladder[at + by]
+        return None
 
     def _foothold(self, split: Split | None, ladder: Sequence[Split | None]) -> Found:
         if self._alone(split).p95_s > self._target_s:
