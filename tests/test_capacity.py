@@ -75,6 +75,13 @@ def test_a_bad_size_is_refused(text):
         Sizes.parse(text, 10)
 
 
+@pytest.mark.parametrize("text", ["size,note\n3,a\n1,b\n", "3,1\n2,4\n"])
+def test_a_file_of_sizes_with_a_second_column_is_refused(tmp_path, text):
+    (path := tmp_path / "sizes.csv").write_text(text)
+    with pytest.raises(InputError, match="sizes alone"):
+        Sizes.parse(str(path), 10)
+
+
 def test_load_reports_and_sends_the_same_rows_for_a_seed(cluster):
     cluster.write("rows.csv", "id,text\n" + "".join(f"{n},row {n}\n" for n in range(500)))
     logs = cluster.log(), cluster.log()

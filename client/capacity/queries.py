@@ -96,24 +96,30 @@ def read_rows(path: str, columns: list[str] | None) -> Batch:
 
 
 def _replayed(text: str) -> NDArray[np.float64]:
-    given: list[Any] = [text]
-    if not text.isdecimal():
-        from batchwell.files import cells
-
-        section = _start_of(text, header_line=0)
-        if section.kept.num_columns > 1:
-            raise InputError(f"{text} must have the sizes alone, in one column.")
-        given = cells.values(section.inputs[None])
-        for row, fault in section.faults.items():
-            raise InputError(f"{text}, row {row + 1}: {fault}")
-        if given and isinstance(given[0], str) and given[0].strip()[:1].isalpha():
-            del given[0]  # A header.
+    given = [text] if text.isdecimal() else _only_column(text)
     sizes = np.array(list(map(_size, given)))
     for at in np.flatnonzero(sizes == 0)[:1]:
         raise InputError(f"--size: {given[at]!r} is no whole number from 1 to {MOST_SIZE:,}.")
     if not len(sizes):
         raise InputError(f"{text} has no sizes.")
     return sizes
+
+
+def _only_column(path: str) -> list[Any]:
+    from batchwell.files import cells
+
+    too_wide = InputError(f"{path} must have the sizes alone, in one column.")
+    try:
+        section = _start_of(path, header_line=0)
+    except InputError as error:
+        raise (too_wide if "--column" in str(error) else error) from None
+    if section.kept.num_columns > 1:
+        raise too_wide
+    for row, fault in section.faults.items():
+        raise InputError(f"{path}, row {row + 1}: {fault}")
+    given = cells.values(section.inputs[None])
+    has_header = given and isinstance(given[0], str) and given[0].strip()[:1].isalpha()
+    return given[1:] if has_header else given
 
 
 def _size(value: Any) -> float:
