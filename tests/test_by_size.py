@@ -22,10 +22,11 @@ kind = "pipeline"
 steps = ["sized"]
 """
 # Every clock that a process can ask is an hour and a half off.
+# A monotonic clock counts from boot, so it is moved a day on to keep it above zero.
 SKEW = """
 import time
-for name in ("time", "monotonic"):
-    setattr(time, name, lambda real=getattr(time, name): real() + {})
+for name, by in (("time", {0}), ("monotonic", {0} + 86400)):
+    setattr(time, name, lambda real=getattr(time, name), by=by: real() + by)
 """
 
 
