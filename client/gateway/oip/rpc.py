@@ -1,8 +1,8 @@
 """The protocol over gRPC: its methods, and the key and limits around each call."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import aclosing, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -90,9 +90,19 @@ async def _parse(visit: Visit, data: bytes, kind: str) -> Any:
 
 async def _abort(context: ServicerContext, visit: Visit, refusal: Refusal) -> NoReturn:  # type: ignore[misc]
     code = _CODES.get(refusal.status, grpc.StatusCode.INTERNAL)
-    await context.abort(
-        code, refusal.message, (("x-request-id", visit.id), *refusal.headers.items())
-    )
+    with _unless_over():
+        await context.abort(
+            code, refusal.message, (("x-request-id", visit.id), *refusal.headers.items())
+        )
+
+
+@contextmanager
+def _unless_over() -> Iterator[None]:
+    """Sending on a call that has ended fails, at times before gRPC has cancelled its handler."""
+    try:
+        yield
+    except grpc.aio.InternalError:
+        raise asyncio.CancelledError from None
 
 
 async def _stream(gateway: Gateway, _: object, context: ServicerContext) -> None:
@@ -166,7 +176,8 @@ class _Stream:
 
     async def _write(self, data: bytes) -> None:
         async with self._writing:
-            await self._context.write(data)
+            with _unless_over():
+                await self._context.write(data)
 
 
 async def _after(task: asyncio.Task[None] | None) -> None:
