@@ -119,8 +119,11 @@ def recommenders() -> Lines:
         with _generating(model, 2, _assumed_gpu(name, rows), rows) as queries:
             queries.one_by_one(10, 0, _STATIC)
             idle_s = np.percentile(queries.one_by_one(100, 0, _STATIC).latency_s, 95)
-            tuner = Tuner(queries, round(2 * idle_s, 2), 3, tell=_tell)
-            (static, cpu_only, best), _ = tuner.tune(_REPEATS, _STATIC)
+            for times in (2, 3, 4):  # There is no gain to state over a rate of 0.
+                tuner = Tuner(queries, round(times * idle_s, 2), 3, tell=_tell)
+                (static, cpu_only, best), _ = tuner.tune(_REPEATS, _STATIC)
+                if static.rate:
+                    break
             assert cpu_only and static.rate
             cpu_only = search.Search(tuner, tuner.target_s, _REPEATS, 1000).measure_again(cpu_only)
         gains.append((cpu_only.rate / static.rate, best.rate / static.rate))

@@ -78,6 +78,14 @@ def test_a_target_that_only_the_gpu_can_meet_is_found():
     assert found.best.rate > 0 and found.best.split.gpu_min_rows
 
 
+def test_a_start_that_is_within_the_target_only_with_no_load_does_not_end_the_search():
+    start, servers = Split(8), Servers(1, 0.005, 1)
+    servers.target_s = servers.alone(start).p95_s * 1.001
+    found = search.Search(servers, servers.target_s, 2).tune(start, PIECES, [])
+    assert found.start.rate == 0
+    assert found.best.rate > 0 and found.best.split.piece_rows > 8
+
+
 def test_splits_that_are_all_alike_leave_the_start_in_place():
     class Alike(Servers):
         def latencies(self, split, rate, seed):

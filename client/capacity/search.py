@@ -127,8 +127,11 @@ class Search:
         return None
 
     def _foothold(self, split: Split | None, ladder: Sequence[Split | None]) -> Found:
-        if self._alone(split).p95_s > self._target_s:
-            split = min(ladder, key=self._alone)
+        """If the split holds no rate, the one that is quickest with no load may."""
+        found = self._first_rate(split)
+        return found if found.rate else self._first_rate(min(ladder, key=self._alone))
+
+    def _first_rate(self, split: Split | None) -> Found:
         if (alone := self._alone(split)).p95_s <= self._target_s:
             for part in _FOOTHOLDS:
                 if self._holds(split, rate := part / alone.mean_s, spare=1):
