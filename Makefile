@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO ?= demo
 
+# Most of what is installed is never imported, so each module is compiled at its first import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo test test-all lint
 
 setup: .venv/installed
@@ -19,7 +22,6 @@ test test-all: setup
 	-@scripts/ensure-program valkey-server
 	-@scripts/ensure-program chromium
 	-@scripts/ensure-program minio minio-server
-	$(BIN)/python -m compileall -q batchwell client tasks worker_config
 	$(BIN)/pytest --numprocesses 4 --dist loadfile $(WHICH)
 
 lint: .venv/installed
@@ -31,6 +33,4 @@ lint: .venv/installed
 .venv/installed: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint requirements/constraints.txt --editable '.[dev]'
-	@# pip would compile on one core, and the packages' own tests too. A few files are no Python.
-	-@$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib
 	touch $@

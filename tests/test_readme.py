@@ -5,6 +5,7 @@ import shutil
 import sys
 from importlib import resources
 
+import pytest
 from harness import BIN, ROOT
 from rows import json_lines
 
@@ -49,6 +50,7 @@ def test_the_examples_run(site):
     assert flower["output_label"] and torn["output_label"] is None
 
 
+@pytest.mark.slow
 def test_the_demo_finds_a_function_by_its_meaning(site):
     demo = ["make", "-C", ROOT, "--old-file=setup", "demo", f"BIN={BIN}", f"DEMO={site.folder}"]
     done = site.run(*demo, timeout=400)
