@@ -113,6 +113,7 @@ def test_a_predictor_stopped_from_outside_costs_no_row(busy, number):
     assert column(busy.client.infer(list(range(100)), "probe", timeout=60)) == list(range(100))
 
 
+@pytest.mark.slow
 def test_a_model_that_is_slow_to_load_recovers_and_is_not_ready_meanwhile(site):
     site.configure('[models.slow]\npredictor = "predictors:SlowToLoad"')
     worker = site.worker()

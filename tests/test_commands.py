@@ -10,7 +10,14 @@ import batchwell
 from client import children
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "number",
+    [
+        signal.SIGINT,
+        pytest.param(signal.SIGTERM, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, marks=pytest.mark.slow),
+    ],
+)
 def test_up_runs_everything_and_leaves_nothing(site, number):
     site.write("tasks.py", "raise SystemExit('the application has its own tasks.py')")
     redis_port, flower_port, port = (children.free_port() for _ in range(3))

@@ -81,7 +81,10 @@ def test_a_file_job_takes_a_model_by_its_folder_and_records_it(site, folder, ref
     assert model["revision"] != sources.revision(folder)
 
 
-@pytest.mark.parametrize(("name", "least"), [("fp32", 0.99999), ("bf16", 0.999), ("fp16", 0.999)])
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [("fp32", 0.99999), ("bf16", 0.999), pytest.param("fp16", 0.999, marks=pytest.mark.slow)],
+)
 def test_each_precision_agrees_with_the_reference(folder, reference, name, least):
     assert lowest_cosine(embed(folder, precision=name), reference.encode(TEXTS)) >= least
 

@@ -28,6 +28,7 @@ def test_the_snippets_print_what_their_comments_say(site):
     assert scripts >= 2
 
 
+@pytest.mark.slow
 def test_the_examples_run(site):
     site.worker(BATCHWELL_CONFIG=str(ROOT / "examples/models/batchwell.toml"))
 

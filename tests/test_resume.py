@@ -50,6 +50,7 @@ def stop_halfway(site, input, output):
     return gate.params
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_change_nothing_and_redo_a_window_at_most(cluster, tmp_path):
     input, output, log = numbered(tmp_path / "in.csv", 4000), tmp_path / "out.jsonl", cluster.log()
     params = ["--param", f"log={log.params['log']}", "--param", "row_s=0.001"]
@@ -125,6 +126,7 @@ def test_a_finished_draft_replaces_nothing_unasked(cluster, tmp_path):
     assert cluster.client.run(input, output).resumed == 20 and outputs(output) == vectors(20)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_it_until_there_is_room(cluster, tmp_path):
     input, output = numbered(tmp_path / "in.csv", 5000), tmp_path / "out.jsonl"
     command = f"batchwell run {input} -o {output} --window 300"

@@ -100,6 +100,7 @@ def test_a_private_cluster_says_why_it_did_not_start(site, flags, cause):
     assert not list(site.folder.glob("out*"))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(site):
     site.worker()
     ours, theirs = pty.openpty()

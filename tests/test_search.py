@@ -60,7 +60,14 @@ def highest(servers, split):
     return low
 
 
-@pytest.mark.parametrize("machine", [(8, 0.005, 0.02), (4, 0.0005, 0.008), (16, 0.02, 0.05)])
+@pytest.mark.parametrize(
+    "machine",
+    [
+        (16, 0.02, 0.05),
+        pytest.param((8, 0.005, 0.02), marks=pytest.mark.slow),
+        pytest.param((4, 0.0005, 0.008), marks=pytest.mark.slow),
+    ],
+)
 def test_it_lands_near_an_exhaustive_search_in_a_third_of_its_trials_despite_noise(machine):
     exact, noisy = Servers(*machine), Servers(*machine, spoilt=0.1)
     grid = itertools.starmap(Split, itertools.product(PIECES, [None, *THRESHOLDS]))

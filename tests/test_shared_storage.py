@@ -73,6 +73,7 @@ def cluster(s3, tmp_path_factory):
         yield site
 
 
+@pytest.mark.slow
 def test_a_job_from_s3_to_s3_resumes_after_a_kill(cluster, s3, tmp_path):
     s3.put(str(numbered(tmp_path / "in.csv", 500)), "bucket/in/a.csv")
     gate = cluster.gate()
