@@ -57,7 +57,7 @@ def run(
     limit: Annotated[int | None, _option("Input", "Run only the first rows.")] = None,
     format: Annotated[
         str | None,
-        _option("Input", "csv, tsv, json, jsonl, lines, parquet, xlsx, npy, npz, files."),
+        _option("Input", "csv, tsv, json, jsonl, lines, parquet, arrow, xlsx, npy, npz, files."),
     ] = None,
     encoding: Annotated[str | None, _option("Input", "Such as cp1251 or shift_jis.")] = None,
     delimiter: Annotated[str | None, _option("Input", "One character, or tab.")] = None,
@@ -68,6 +68,13 @@ def run(
     ] = False,
     keep_blank_rows: Annotated[
         bool, _option("Input", "They are empty rows, and not gaps.", "--keep-blank-rows")
+    ] = False,
+    dtype: Annotated[
+        list[str] | None,
+        _option("Input", "Such as age=int, for a column of text.", metavar="COLUMN=TYPE"),
+    ] = None,
+    infer_types: Annotated[
+        bool, _option("Input", "Read columns of numbers as numbers.", "--infer-types")
     ] = False,
     sheet: Annotated[str | None, _option("Input", "The sheet of an xlsx file.")] = None,
     paths: Annotated[

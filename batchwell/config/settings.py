@@ -25,8 +25,12 @@ KINDS = {
     "embed": "batchwell.kinds.embed:Embedder",
     "classify": "batchwell.kinds.classify:Classifier",
     "rerank": "batchwell.kinds.classify:Reranker",
+    "entities": "batchwell.kinds.entities:EntityFinder",
+    "zero-shot": "batchwell.kinds.zero_shot:ZeroShotClassifier",
     "generate": "batchwell.kinds.generate:Generator",
     "classify-image": "batchwell.kinds.images:ImageClassifier",
+    "embed-image": "batchwell.kinds.embed_image:ImageEmbedder",
+    "transcribe": "batchwell.kinds.transcribe:Transcriber",
     "torch": "batchwell.kinds.torch_file:TorchFile",
     "onnx": "batchwell.kinds.onnx_file:OnnxFile",
     "lookup": "batchwell.kinds.lookup:Lookup",
@@ -34,6 +38,7 @@ KINDS = {
 PIPELINE = "pipeline"
 
 _PRETRAINED = KINDS.keys() - {"torch", "onnx", "lookup"}
+_HAVE_INT8 = ("embed", "classify", "rerank", "entities", "zero-shot")
 _ONLY_FOR: dict[str, Container[str | None]] = {
     "source": {None, *KINDS} - {"lookup"},
     "options": {None, *KINDS},
@@ -76,8 +81,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             if getattr(self, name) and self.kind not in takers:
                 what = f"kind {self.kind!r}" if self.kind else "a predictor, which takes options"
                 raise ValueError(f"{name} does not go with {what}")
-        if self.precision == "int8" and self.kind not in ("embed", "classify", "rerank"):
-            raise ValueError("int8 is only for the kinds embed, classify and rerank")
+        if self.precision == "int8" and self.kind not in _HAVE_INT8:
+            raise ValueError(f"int8 is only for the kinds {', '.join(_HAVE_INT8)}")
         if isinstance(self.source, list) and self.kind != "generate":
             raise ValueError('only kind = "generate" takes a list of sources')
         if (self.gpu_min_rows or 0) > (most := self.chunk_rows or MOST_QUERY_ROWS):
