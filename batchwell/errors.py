@@ -15,6 +15,8 @@ class BatchwellError(Exception):
     """It is "params" if the caller's parameters caused it."""
     cause_type: str | None = None
     """The name of the exception that the predictor raised, such as "ValueError"."""
+    traceback: str | None = None
+    """That exception's traceback in the predictor's process. It is a note of this error too."""
 
 
 # The caller must act.

@@ -6,6 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.data import failures
 from batchwell.data.wire import Parcel
 from batchwell.errors import BatchwellError
 
@@ -23,6 +24,6 @@ class PartialResult:
 
     @classmethod
     def of(cls, outputs: Any, parcel: Parcel) -> Self:
-        failed = {each.row: each.error() for each in parcel.errors or ()}
+        failed = failures.unpacked(parcel.errors or ())
         rows = np.delete(np.arange(parcel.rows), list(failed))
         return cls(outputs, rows, failed, parcel.truncated)

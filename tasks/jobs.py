@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from batchwell.data import failures
 from batchwell.data.wire import Parcel
 from batchwell.errors import BatchwellError, LostError
 from batchwell.store import names
@@ -84,7 +85,7 @@ def _receipts(id: str, order: Order) -> list[Receipt]:
 
 
 def _list_outputs(order: Order, receipts: list[Receipt]) -> Parcel:
-    errors = [error for receipt in receipts for error in receipt.errors]
+    errors = failures.packed(error for receipt in receipts for error in receipt.errors)
     truncated = [row for receipt in receipts for row in receipt.truncated]
     outputs = order.outputs([receipt.outputs for receipt in receipts], errors, truncated)
     app.store.payloads.keep(names_in(outputs), app.backend.expires)

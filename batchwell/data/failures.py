@@ -1,9 +1,11 @@
 """Errors as plain data, which is how they pass between processes and wait in Redis."""
 
 import re
+from collections.abc import Iterable
 from typing import Any, Self
 
 import msgspec
+from msgspec.structs import astuple, replace
 
 from batchwell import errors
 from batchwell.errors import BatchwellError, InputError, PredictorError
@@ -23,26 +25,34 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
     """Where the message says " on row N", so that the row can be renumbered."""
     is_about_a_value: bool = False
     """Whether the predictor's exception was of a class that blames the value it was given."""
+    traceback: str | None = None
+    repeats: int = 0
+    """In a list of rows' errors: it has the traceback of the error so many places before it."""
 
     @classmethod
     def of(cls, error: BatchwellError) -> Self:
         if type(error).__module__ != errors.__name__ and not hasattr(error, "_row_at"):
             return cls()  # In a user's subclass the same names may hold anything.
         row = error.row if type(error.row) is int else None
-        field, cause = (n if type(n) is str else None for n in (error.field, error.cause_type))
+        texts = error.field, error.cause_type, error.traceback
+        field, cause, traceback = (text if type(text) is str else None for text in texts)
         private = getattr(error, "_row_at", 0), getattr(error, "_is_about_a_value", False)
-        return cls(row, field, cause, *private)
+        return cls(row, field, cause, *private, traceback=traceback)
 
     @classmethod
-    def caused_by(cls, cause: BaseException | None) -> Self:
+    def caused_by(cls, cause: BaseException | None, traceback: str | None = None) -> Self:
         if cause is None or isinstance(cause, BatchwellError):
-            return cls()
-        is_about_a_value = isinstance(cause, _ABOUT_A_VALUE)
-        return cls(cause_type=type(cause).__name__, is_about_a_value=is_about_a_value)
+            return cls(traceback=traceback)
+        name, is_about_a_value = type(cause).__name__, isinstance(cause, _ABOUT_A_VALUE)
+        return cls(cause_type=name, is_about_a_value=is_about_a_value, traceback=traceback)
 
     def put_on(self, error: BatchwellError) -> BatchwellError:
         vars(error).update(row=self.row, field=self.field, cause_type=self.cause_type)
         vars(error).update(_row_at=self.row_at, _is_about_a_value=self.is_about_a_value)
+        if self.traceback:
+            error.traceback = self.traceback
+            error.add_note("In the predictor's process:")
+            error.add_note(self.traceback)  # A note of its own, so that rows share one string.
         return error
 
 
@@ -76,17 +86,43 @@ class RowError(msgspec.Struct, frozen=True, array_like=True):
     @classmethod
     def of(cls, error: BatchwellError) -> Self:
         assert error.row is not None
-        return cls(error.row, *msgspec.structs.astuple(Failure.of(error)))
+        return cls(error.row, *astuple(Failure.of(error)))
 
     def error(self) -> BatchwellError:
         return Failure(self.kind, self.message, self.fields).error()
 
 
+def packed(failed: Iterable[RowError]) -> list[RowError]:
+    """With each traceback written once. Packed lists may be joined, and packed again."""
+    rows, last = list(failed), dict[str, int]()
+    for at, each in enumerate(rows):
+        if each.fields and (traceback := each.fields.traceback):
+            if traceback in last:
+                fields = replace(each.fields, traceback=None, repeats=at - last[traceback])
+                rows[at] = replace(each, fields=fields)
+            last[traceback] = at
+    return rows
+
+
+def unpacked(failed: Iterable[RowError]) -> dict[int, BatchwellError]:
+    """The errors of a packed list, by row."""
+    rows = list(failed)
+    for at, each in enumerate(rows):
+        if each.fields and each.fields.repeats and (same := rows[at - each.fields.repeats].fields):
+            rows[at] = replace(each, fields=replace(each.fields, traceback=same.traceback))
+    return {each.row: each.error() for each in rows}
+
+
 def on_row(
-    kind: type[BatchwellError], lead: str, row: int, why: str, cause: BaseException | None = None
+    kind: type[BatchwellError],
+    lead: str,
+    row: int,
+    why: str,
+    cause: BaseException | None = None,
+    traceback: str | None = None,
 ) -> BatchwellError:
     """The error that reads "<lead> on row <row>: <why>". `cause` is what the predictor raised."""
-    fields = msgspec.structs.replace(Fields.caused_by(cause), row=row, row_at=len(lead))
+    fields = replace(Fields.caused_by(cause, traceback), row=row, row_at=len(lead))
     return fields.put_on(kind(f"{lead} on row {row}: {why}"))
 
 
@@ -96,7 +132,7 @@ def of_params(message: str) -> BatchwellError:
 
 def prefixed(text: str, error: BatchwellError) -> BatchwellError:
     fields = Fields.of(error)
-    fields = msgspec.structs.replace(fields, row_at=fields.row_at + len(text))
+    fields = replace(fields, row_at=fields.row_at + len(text))
     return fields.put_on(type(error)(f"{text}{error}"))
 
 
@@ -107,7 +143,7 @@ def renumbered(error: BatchwellError, row: int | None) -> BatchwellError:
     lead, rest = str(error)[: fields.row_at], str(error)[fields.row_at :]
     if rest.startswith(named := f" on row {fields.row}"):
         rest = ("" if row is None else f" on row {row}") + rest.removeprefix(named)
-    return msgspec.structs.replace(fields, row=row).put_on(type(error)(lead + rest))
+    return replace(fields, row=row).put_on(type(error)(lead + rest))
 
 
 def with_fields(error: BatchwellError, fields: Fields | None) -> BatchwellError:

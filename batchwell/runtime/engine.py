@@ -13,6 +13,7 @@ from batchwell.data.batches import Batch
 from batchwell.data.failures import Failure, Fields
 from batchwell.data.work import Lane, WorkKind
 from batchwell.errors import BatchwellError, InputError, PredictorError, WireError
+from batchwell.runtime import tracebacks
 from batchwell.runtime.bisection import Bisection, every_row_failed, may_give_up
 from batchwell.runtime.calls import Calls
 from batchwell.runtime.model import LoadedModel, OutputError, describe
@@ -105,7 +106,7 @@ class Engine:
         except InputError:
             body = wire.buffers(self._without_unsendable(work, outputs))
         if self.queue.close(work):
-            errors = sorted(work.errors, key=lambda error: error.row)
+            errors = failures.packed(sorted(work.errors, key=lambda error: error.row))
             truncated = sorted(work.truncated - {error.row for error in errors})
             self._pipe.send(
                 Done(work.run.ticket, errors, truncated, work.started, work.model_s), body
@@ -141,4 +142,5 @@ class Engine:
             self.queue.fail(work, Failure.of(error))
         except BaseException as cause:
             failed = PredictorError(f"Model {self._model.name!r}: {describe(cause)}")
-            self.queue.fail(work, Failure.of(Fields.caused_by(cause).put_on(failed)))
+            fields = Fields.caused_by(cause, tracebacks.whole(cause))
+            self.queue.fail(work, Failure.of(fields.put_on(failed)))

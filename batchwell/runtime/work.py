@@ -12,6 +12,7 @@ from batchwell.data.failures import RowError
 from batchwell.errors import BatchwellError
 from batchwell.runtime.protocol import Run
 from batchwell.runtime.scheduler import Numbers
+from batchwell.runtime.tracebacks import Tracebacks
 
 STREAM_CREDIT = 64
 
@@ -32,6 +33,7 @@ class RunState:
     rows_left: int = 0
     outputs: list[tuple[Indices, Batch]] = field(default_factory=list)
     errors: list[RowError] = field(default_factory=list)
+    tracebacks: Tracebacks = field(default_factory=Tracebacks)
     truncated: set[int] = field(default_factory=set)
     started: float | None = None
     model_s: float = 0.0

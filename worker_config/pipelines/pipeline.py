@@ -136,7 +136,7 @@ class _Execution:
         truncated = sorted(self._truncated - self._errors.keys())
         return Outputs(
             body,
-            [self._errors[row] for row in sorted(self._errors)],
+            failures.packed(self._errors[row] for row in sorted(self._errors)),
             truncated,
             steps=self._timings,
         )
