@@ -20,7 +20,7 @@ VERSION = 1
 STDIN = "-"
 
 FileFormat = Literal[
-    "csv", "tsv", "json", "jsonl", "lines", "parquet", "xlsx", "npy", "npz", "files"
+    "csv", "tsv", "json", "jsonl", "lines", "parquet", "arrow", "xlsx", "npy", "npz", "files"
 ]
 
 _Count = Annotated[int, Meta(ge=0)]

@@ -23,6 +23,8 @@ ERROR = f"{OWN}error"
 
 INDEX = {b"batchwell": b"index"}
 """The metadata of a column that is made from pandas' range index."""
+MEDIA = {b"batchwell": b"media"}
+"""The metadata of a column of `datasets`' images or recordings. The model gets their `bytes`."""
 _MISSING = {b"batchwell": b"missing"}
 """The metadata of a column with no value yet, whose type may therefore be a writer's guess."""
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from batchwell.config.roots import Roots
 from batchwell.data import pictures
 from batchwell.errors import InputError
+from batchwell.files.input import saved_datasets
 from batchwell.files.input.readers.formats import TABLES, suffix_of
 from batchwell.files.plan import Plan
 from batchwell.storage import contents
@@ -97,9 +98,13 @@ class Listing:
             raise InputError(
                 f"There are no files in {place}." if info else f"No file matches {place}."
             )
-        for path in sorted(paths):
-            self._admit(file := place.with_path(path))
-            yield _entry(path, (found[path].get("islink") and file.info()) or found[path])
+        files = list(map(place.with_path, sorted(paths)))
+        for file in files:
+            self._admit(file)
+        has_shards = self._plan.format in (None, "arrow")
+        for file in saved_datasets.with_shards(files) if has_shards else files:
+            info = found[file.path]
+            yield _entry(file.path, (info.get("islink") and file.info()) or info)
 
     def _is_wanted(self, path: str, info: Info, folder: Place) -> bool:
         parts = PurePosixPath(path.removeprefix(folder.path)).parts

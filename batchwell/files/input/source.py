@@ -39,7 +39,7 @@ class Source:
         check: Callable[[], None] = lambda: None,
     ) -> None:
         """`check` is called while standard input is silent, and may raise."""
-        self._plan, self.roots, self.note = plan, roots, note
+        self._plan, self.roots, self.note, self.check = plan, roots, note, check
         output = output or Place.at(plan.output)
         self._input = Stdin(check) if plan.input == [STDIN] else Listing(plan, output, roots, note)
         self.has_file_rows, self.folder = self._input.has_file_rows, self._input.folder
@@ -63,7 +63,11 @@ class Source:
         return self.fingerprint() == fingerprint
 
     def fragments(self) -> Fragments:
-        """The rows as fragments: small tables, any of which may be empty."""
+        """The rows as fragments: small tables, any of which may be empty.
+
+        Each call starts from the first row, except with standard input.
+        """
+        self._rows_read, self._notes = 0, Counter()
         if isinstance(self._input, Stdin):
             if self._plan.format == "files":
                 raise InputError("--format files needs a folder. For a list of paths, use --paths.")
@@ -87,7 +91,8 @@ class Source:
             if not entry.size and all_bytes:
                 continue
             place, rows_before = listing.folder.with_path(entry.path), self._rows_read
-            for fragment, file in self._read(place.reader(), str(place)):
+            path = place.path if place.is_local else None
+            for fragment, file in self._read(place.reader(), str(place), path):
                 # Extrapolate the total rows from the share of the bytes that has been read.
                 rows = self._rows_read if file.rows is None else rows_before + file.rows
                 size = bytes_before + (file.bytes_read if file.rows is None else entry.size)
@@ -96,14 +101,17 @@ class Source:
             listing.require_unchanged(entry)
             bytes_before += entry.size
 
-    def _read(self, raw: BinaryIO, name: str) -> Iterator[tuple[pa.Table, File]]:
+    def _read(
+        self, raw: BinaryIO, name: str, path: str | None = None
+    ) -> Iterator[tuple[pa.Table, File]]:
         @cache
         def note(text: str) -> None:
             self._notes[text] += 1
             is_named = self._notes[text] <= _FILES_PER_NOTE
             self.note(f"{name.rpartition('/')[2] if is_named else 'More files'}: {text}")
 
-        with _naming(name), raw, File(raw, formats.suffix_of(name), self._plan, note) as file:
+        suffix = formats.suffix_of(name)
+        with _naming(name), raw, File(raw, suffix, self._plan, note, path) as file:
             for fragment in formats.read(file):
                 self._rows_read += len(fragment)
                 yield self._respelled(fragment), file

@@ -1,11 +1,13 @@
 """One input file while it is read: its bytes, unpacked, and how far along they are."""
 
 import io
+import mmap
 import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow as pa
@@ -22,9 +24,17 @@ _START_BYTES = 8
 
 
 class File(ExitStack):
-    def __init__(self, raw: BinaryIO, suffix: str, plan: Plan, note: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        raw: BinaryIO,
+        suffix: str,
+        plan: Plan,
+        note: Callable[[str], None],
+        path: str | None = None,
+    ) -> None:
+        """`path` is given if the file is on a local disk."""
         super().__init__()
-        self._raw = self.enter_context(raw)
+        self._raw, self._path = self.enter_context(raw), path
         self.suffix, self.plan, self.note = suffix, plan, note
         self.rows: int | None = None
         """Set by a reader whose format tells."""
@@ -56,6 +66,16 @@ class File(ExitStack):
         if self._raw.seekable() and not self._is_packed:
             self._raw.seek(0)
             return self._raw
+        return self._copy()
+
+    @cached_property
+    def mapped(self) -> mmap.mmap:
+        """It stays mapped for as long as an array points into it."""
+        path = None if self._is_packed else self._path
+        with Path(path).open("rb") if path else self._copy() as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def _copy(self) -> BinaryIO:
         copy = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(self.stream, copy)
         copy.seek(0)

@@ -7,11 +7,12 @@ from pathlib import PurePosixPath
 import pyarrow as pa
 
 from batchwell.errors import InputError
-from batchwell.files.input.readers import arrays, delimited, header, json_rows, lines, parquet
+from batchwell.files.input.readers import arrays, delimited, header, ipc, json_rows, lines, parquet
 from batchwell.files.input.readers.file import File
 
 TABLES = {f".{name}": name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx", "npy")}
 TABLES |= {".npz": "npz", ".ndjson": "jsonl", ".pq": "parquet", ".xlsm": "xlsx", ".tab": "tsv"}
+TABLES |= dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow")
 
 _PACKED = (".gz", ".gzip", ".zst", ".zstd")
 _UNREADABLE = {
@@ -34,6 +35,7 @@ _READERS: dict[str, Callable[[File], Iterator[pa.Table]]] = {
     "jsonl": json_rows.read,
     "lines": lines.read,
     "parquet": parquet.read,
+    "arrow": ipc.read,
     "xlsx": _workbook,
     "npy": arrays.read_npy,
     "npz": arrays.read_npz,
@@ -60,6 +62,8 @@ def _by_start(file: File) -> str | None:
             return "xlsx" if "[Content_Types].xml" in archive.namelist() else "npz"
     if file.start.startswith(b"\x93NUMPY"):
         return "npy"
+    if file.start.startswith((ipc.FILE_MARK + bytes(2), ipc.MESSAGE_MARK)):
+        return "arrow"
     return "parquet" if file.start.startswith(b"PAR1\x15") else None
 
 
