@@ -16,7 +16,7 @@ from hypothesis.extra import numpy as arrays
 from rows import read
 
 from batchwell import InputError
-from batchwell.files.arrow import columns
+from batchwell.files.arrow import selection
 from batchwell.files.input.readers import arrays as array_reader
 
 
@@ -175,16 +175,16 @@ def test_a_missing_input_is_named(tmp_path, name, cause):
     ],
 )
 def test_one_plausible_column_needs_no_name(table, chosen):
-    assert columns.inputs([], pa.table(table)) == {None: chosen}
+    assert selection.inputs([], pa.table(table)) == {None: chosen}
 
 
 def test_otherwise_the_error_lists_them():
     table = pa.table({"id": [1], "title": ["A good day"], "body": ["It was fine"]})
     with pytest.raises(InputError, match=r"'title', 'body'.*--column"):
-        columns.inputs([], table)
+        selection.inputs([], table)
     with pytest.raises(InputError, match="Did you mean 'body'"):
-        columns.inputs(["bdy"], table)
-    assert columns.inputs(["query=Title", "body"], table) == {"query": "title", "body": "body"}
+        selection.inputs(["bdy"], table)
+    assert selection.inputs(["query=Title", "body"], table) == {"query": "title", "body": "body"}
 
 
 def test_tables_whose_types_differ_join_without_loss(tmp_path):

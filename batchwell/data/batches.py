@@ -9,19 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.data import series
 from batchwell.errors import InputError
 
 Column = list[Any] | NDArray[Any]
 Batch = Column | dict[str, Column]
 Indices = NDArray[np.intp]
 
-_FORMS = "a list, a NumPy array, a torch tensor or a dict of equally long columns"
+_FORMS = "a list, a NumPy array, a torch tensor, a Series or a dict of equally long columns"
 _WRAP = "Wrap a single row in a list."
+_TABLE = "Send one of its columns or a dict of them, or use Client.map."
 _HINTS = {
     "str": _WRAP,
     "bytes": _WRAP,
-    "DataFrame": "Send {name: frame[name].to_numpy() for name in frame}.",
-    "Series": "Send series.to_numpy().",
+    "DataFrame": _TABLE,
+    "Table": _TABLE,
+    "Dataset": _TABLE,
     "generator": "Send list(rows).",
 }
 
@@ -44,6 +47,8 @@ def as_batch(value: Any) -> Batch:
 
 
 def _as_column(value: Any, rule: str) -> Column:
+    if not isinstance(value, list | tuple | np.ndarray):
+        value = series.plain(value)
     if isinstance(value, list | tuple):
         return value if isinstance(value, list) else list(value)
     array = as_array(value)

@@ -23,6 +23,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.data import series
 from batchwell.data.batches import as_array
 from batchwell.data.failures import Failure, RowError
 from batchwell.data.formats import require_version
@@ -214,6 +215,8 @@ class _Writer:
                 break
         if isinstance(value, Mapping):
             return dict(value)
+        if (column := series.plain(value)) is not value:  # In a later step of a chain.
+            return column if isinstance(column, list) else self.extend(column)
         if isinstance(value, int):
             raise InputError("An integer does not fit in 64 bits. Send it as text.")
         raise InputError(

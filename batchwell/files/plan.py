@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from uuid import uuid4
 
 import msgspec
+import numpy as np
 from msgspec import Meta
 
 from batchwell.data.formats import Format
@@ -16,12 +17,19 @@ from batchwell.files.error_budget import ErrorBudget
 from batchwell.storage import places
 from batchwell.store.reports import JobReport
 
-VERSION = 1
+VERSION = 2
+"""Only a plan with column types has this version, so that release 0.1 refuses it."""
 STDIN = "-"
 
 FileFormat = Literal[
     "csv", "tsv", "json", "jsonl", "lines", "parquet", "arrow", "xlsx", "npy", "npz", "files"
 ]
+
+DTYPES = {name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")}
+DTYPES |= {"float32": "float32", "float64": "float64", "bool": "bool", "str": "string"}
+DTYPES |= {"date": "date32", "datetime": "timestamp[us]"}
+"""The types of --dtype, with Arrow's name for each."""
+_SYNONYMS = {"int": "int64", "float": "float64", "boolean": "bool", "string": "str", "text": "str"}
 
 _Count = Annotated[int, Meta(ge=0)]
 # A job may resume with other values of these options. Its input and model have checks of their own.
@@ -36,7 +44,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     model: str | None = None
     params: dict[str, Any] = {}
     column: list[str] = []
-    """Each is COLUMN or NAME=COLUMN."""
+    """Each is COLUMN, NAME=COLUMN or a list of columns."""
     keep: list[str] | None = None
     output_column: Annotated[str, Meta(min_length=1)] = "output"
     limit: _Count | None = None
@@ -47,6 +55,9 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     quotes: bool | None = None
     backslash_quotes: bool = False
     keep_blank_rows: bool = False
+    dtype: list[str] = []
+    """Each is COLUMN=TYPE, with a type of `DTYPES`."""
+    infer_types: bool = False
     sheet: str | None = None
     paths: bool = False
     by_reference: bool = False
@@ -75,13 +86,15 @@ def make(input: Any, output: Any, **options: Any) -> Plan:
         options["column"] = [f"{name}={column}" for name, column in named.items()]
     for name in options.keys() & {"column", "keep"}:
         options[name] = _listed(options[name])
+    options["dtype"] = _dtypes(options.get("dtype", ()))
+    version = VERSION if options["dtype"] or options.get("infer_types") else 1
     if "max_errors" in options:
         options["max_errors"] = str(options["max_errors"])
     if options.get("delimiter") in ("tab", "\\t"):
         options["delimiter"] = "\t"
     try:
         options["input"] = list(map(_absolute, _listed(input)))
-        options |= {"output": _absolute(output), "version": VERSION}
+        options |= {"output": _absolute(output), "version": version}
         return loads(msgspec.json.encode(options))
     except (TypeError, UnicodeError) as error:
         raise InputError(
@@ -97,6 +110,11 @@ def loads(data: str | bytes) -> Plan:
         raise InputError(f"Unknown --encoding {plan.encoding!r}. Use Python's name.") from None
     if plan.delimiter in ("\r", "\n", '"'):
         raise InputError(f"{plan.delimiter!r} cannot be the --delimiter.")
+    for text in plan.dtype:
+        column, _, name = text.rpartition("=")
+        if not column or name not in DTYPES:
+            known = ", ".join(["int", "float", *sorted(DTYPES)])
+            raise InputError(f"--dtype is COLUMN=TYPE, not {text!r}. The types are {known}.")
     ErrorBudget.of(plan.max_errors)
     return plan
 
@@ -110,6 +128,24 @@ def first_report(plan: Plan, id: str | None = None) -> JobReport:
         input=f"{first} and {len(others):,} more" if others else first,
         output=places.shown(plan.output),
     )
+
+
+def _dtypes(given: Any) -> list[str]:
+    """In one spelling, so that a job resumes with `int` as with `int64`."""
+    if isinstance(given, Mapping):
+        given = [f"{column}={_type_name(kind)}" for column, kind in given.items()]
+    found = []
+    for text in given if isinstance(given, list | tuple) else [given]:
+        column, equals, name = str(text).rpartition("=")
+        name = name.strip().lower()
+        found.append(f"{column}={_SYNONYMS.get(name, name)}" if equals else str(text))
+    return found
+
+
+def _type_name(kind: Any) -> str:
+    if isinstance(kind, str | np.dtype):
+        return str(kind)
+    return kind.__name__ if isinstance(kind, type) else repr(kind)
 
 
 def _listed(value: Any) -> Any:

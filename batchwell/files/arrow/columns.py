@@ -66,25 +66,15 @@ def find(asked: str, names: Sequence[str]) -> str:
     return found[0]
 
 
-def inputs(asked: Sequence[str], sample: pa.Table) -> dict[str | None, str]:
-    """The column for each of the model's inputs. A lone input need have no name."""
-    names = tables.users_columns(sample)
-    if not asked:
-        return {None: _only_plausible(sample, names)}
-    found: dict[str | None, str] = {}
-    for text in asked:
-        name, _, column = text.partition("=")
-        if not column or key(text) in map(key, names):
-            name = column = text
-            if len(asked) == 1:
-                return {None: find(column, names)}
-        if name in found:
-            raise InputError(f"--column gives the input {name!r} twice.")
-        found[name] = find(column, names)
-    return found
+def named(asked: str, names: Sequence[str]) -> tuple[str, str]:
+    """The input's name and its column, for COLUMN or NAME=COLUMN."""
+    name, _, column = asked.partition("=")
+    if not column or key(asked) in map(key, names):
+        name = column = asked
+    return name, find(column, names)
 
 
-def _only_plausible(sample: pa.Table, names: list[str]) -> str:
+def only_plausible(sample: pa.Table, names: list[str]) -> str:
     ranks = {name: _rank(cells.plain(sample[name][:_SAMPLE_ROWS])) for name in names}
     ranks |= {name: 2 for name in names if key(name) == "text"}  # Even if its first rows are empty.
     ranks |= {field.name: -1 for field in sample.schema if field.metadata == tables.INDEX}

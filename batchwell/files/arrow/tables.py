@@ -94,6 +94,19 @@ def faults_of(table: pa.Table) -> dict[int, str]:
     return faults | {row: cause for row, cause in enumerate(causes) if cause}
 
 
+def with_faults(table: pa.Table, faults: dict[int, str]) -> pa.Table:
+    """Each is added to any fault that its row has."""
+    if not faults:
+        return table
+    causes = [None] * len(table)
+    if FAULT in table.column_names:
+        causes, table = table[FAULT].to_pylist(), table.drop_columns(FAULT)
+    joined = [
+        " ".join(filter(None, (old, faults.get(at)))) or None for at, old in enumerate(causes)
+    ]
+    return table.append_column(FAULT, pa.array(joined, pa.string()))
+
+
 def require_few(columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise LimitError(f"it has more than {MAX_COLUMNS:,} columns.")

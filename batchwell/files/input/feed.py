@@ -1,6 +1,8 @@
 """Cuts a job's input into sections, and picks out the model's inputs from each."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +10,13 @@ import pyarrow as pa
 
 from batchwell.data.batches import Indices
 from batchwell.errors import InputError
-from batchwell.files.arrow import casting, cells, columns, tables
+from batchwell.files.arrow import casting, cells, columns, selection, tables
 from batchwell.files.input import sendable
+from batchwell.files.input.column_types import ColumnTypes, listed
 from batchwell.files.input.file_rows import AT_ONCE, FileRows
 from batchwell.files.input.source import Source
-from batchwell.files.plan import Plan
+from batchwell.files.input.spool import Spool
+from batchwell.files.plan import STDIN, Plan
 
 Inputs = Mapping[str | None, pa.Array | list[Any]]
 """Columns by the model's input names. The key is None for a lone, unnamed input."""
@@ -42,20 +46,28 @@ class Feed:
         self._has_paths = plan.paths or plan.by_reference or source.has_file_rows
         self._reads_files = self._has_paths and not plan.by_reference
         self._files = FileRows(source.folder, plan, source.roots)
-        self._fragments = source.fragments()
+        self._open = ExitStack()
+        self._fragments: Iterator[pa.Table] = self._open.enter_context(closing(source.fragments()))
         self._held = pa.table({})
         self._left_out: set[str] = set()
         self.next_row = 0
         try:
             sample = self._sample()
-            self.inputs = columns.inputs(plan.column, sample)
+            self.inputs = selection.inputs(plan.column, sample)
             names = tables.users_columns(sample)
             self._kept = plan.keep and [columns.find(name, names) for name in plan.keep]
+            self._types = ColumnTypes(plan, sample, self._may_be_typed)
+            if plan.infer_types:
+                self._infer_types()
+            sample, self._held = self._types.apply(sample), self._types.apply(self._held)
         except BaseException:
             self.close()
             raise
         self.schema = tables.schema_of(self._keep(sample))
         self._texts = {name for name in self.inputs.values() if cells.is_text(sample[name].type)}
+        self._media = {field.name for field in sample.schema if field.metadata == tables.MEDIA}
+        if any(selection.is_list(text, names) for text in plan.column):
+            source.note(f"The model gets the columns {listed(list(map(str, self.inputs)))}.")
         if not plan.column and len(names) > 1:
             chosen = self.inputs[None]
             source.note(f"The model gets the column {chosen!r}. For another, give --column.")
@@ -67,6 +79,8 @@ class Feed:
 
     def skip(self, rows: int, committed: pa.Schema, check: Callable[[], None]) -> None:
         """Pass over the rows that an earlier run has committed, with the schema `committed`."""
+        if rows and self._plan.input == [STDIN]:
+            self._types.require_same(committed)
         while self.next_row < rows and (fragment := self._next_fragment(rows - self.next_row)):
             kept = self._keep(fragment)
             _require_intact(kept, committed)
@@ -102,7 +116,25 @@ class Feed:
         return section
 
     def close(self) -> None:
-        self._fragments.close()
+        self._open.close()
+
+    def _may_be_typed(self, name: str) -> bool:
+        """A column that is neither sent nor kept fails no row, and a path stays text."""
+        if name in self.inputs.values():
+            return not self._has_paths
+        return self._kept is None or name in self._kept
+
+    def _infer_types(self) -> None:
+        """Read the input through, and then go back to its first row."""
+        first_pass, self._held = chain([self._held], self._fragments), self._held[:0]
+        if self._plan.input == [STDIN]:
+            spool = self._open.enter_context(closing(Spool()))
+            self._types.infer(spool.fill(first_pass), self._source)
+            self._fragments = spool.replay()
+        else:
+            self._types.infer(first_pass, self._source)
+            self._open.close()
+            self._fragments = self._open.enter_context(closing(self._source.fragments()))
 
     def _sample(self) -> pa.Table:
         """Peek at the first rows, without consuming them."""
@@ -122,7 +154,7 @@ class Feed:
         while not len(self._held):
             if (fragment := next(self._fragments, None)) is None:
                 return None
-            self._held = fragment
+            self._held = self._types.apply(fragment)
         if nbytes is not None:
             rows = min(rows, 1 + nbytes * len(self._held) // (1 + self._held.nbytes))
         fragment, self._held = self._held[:rows], self._held[rows:]
@@ -160,6 +192,9 @@ class Feed:
             name: sendable.as_floats(cells.plain(table[name])) for name in self.inputs.values()
         }
         faults = tables.faults_of(table)
+        for name in self._media & given.keys():
+            given[name], elsewhere = sendable.media(given[name], name)
+            faults = elsewhere | faults
         values = files if self._has_paths else {}
         for name, column in given.items():
             if name not in values and sendable.is_in_doubt(column.type):
@@ -174,13 +209,14 @@ class Feed:
             is_sent &= [not all(map(_is_blank, row)) for row in zip(*files.values(), strict=True)]
         is_sent[list(faults)] = False
         sent = np.flatnonzero(is_sent)
+        labels = next(iter(given.values()))
+        for name in given.keys() - values.keys():
+            column = given[name] if is_sent.all() else given[name].take(sent)
+            given[name] = self._types.for_model(name, column, is_alone=len(given) == 1)
         inputs = {
-            name: [values[column][at] for at in sent]
-            if column in values
-            else (given[column] if is_sent.all() else given[column].take(sent))
+            name: [values[column][at] for at in sent] if column in values else given[column]
             for name, column in self.inputs.items()
         }
-        labels = next(iter(given.values()))
         return Section(self.next_row, self._keep(table), labels, inputs, sent, faults, nbytes)
 
 

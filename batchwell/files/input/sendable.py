@@ -3,7 +3,9 @@
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchwell.data import unsendable, wire
 from batchwell.errors import InputError
@@ -19,6 +21,18 @@ def as_floats(column: pa.Array) -> pa.Array:
             return column
     floats = casting.convert(column, kind)
     return column if cells.as_numpy(floats.drop_null()) is None else floats
+
+
+def media(column: pa.Array, name: str) -> tuple[pa.Array, dict[int, str]]:
+    """The bytes of `datasets`' images or recordings, and a fault for each that is only a path."""
+    if not pa.types.is_struct(column.type):  # Another file has something else in that column.
+        return column, {}
+    fields = dict(zip(column.type.names, column.flatten(), strict=True))
+    is_elsewhere = pc.and_(fields["bytes"].is_null(), fields["path"].is_valid())
+    return fields["bytes"], {
+        at: f"Column {name!r} has the path {fields['path'][at].as_py()!r}, and not its bytes."
+        for at in np.flatnonzero(is_elsewhere).tolist()
+    }
 
 
 def is_in_doubt(kind: pa.DataType) -> bool:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.lib import format as npy
 
 from batchwell.errors import InputError
-from batchwell.files.arrow import columns, tables
+from batchwell.files.arrow import selection, tables
 from batchwell.files.input.readers.file import FRAGMENT_BYTES, FRAGMENT_ROWS, File
 
 
@@ -66,7 +66,8 @@ def read_npz(file: File) -> Iterator[pa.Table]:
     ]
     if not arrays:
         raise InputError("it is a zip file with no arrays or sheets in it. Unpack it first.")
-    asked = [a for a in arrays if any(columns.is_asked(c, [a.name]) for c in file.plan.column)]
+    names = selection.reach(file.plan.column, [array.name for array in arrays])
+    asked = [array for array in arrays if array.name in names]
     if len(lengths := {array.rows for array in asked or arrays}) > 1:
         listed = ", ".join(f"{array.name} has {array.rows or 0:,}" for array in arrays)
         raise InputError(f"its arrays differ in rows: {listed}. Choose with --column.")
@@ -83,5 +84,5 @@ def _tables(arrays: list[_Array], file: File) -> Iterator[pa.Table]:
         if len(fields) < sum(map(len, fragments)):
             raise InputError("two of its columns have the same name.")
         rows = len(next(iter(fields.values())))
-        unused = {name: pa.nulls(rows) for name in fields if not file.uses(name)}
+        unused = dict.fromkeys(fields.keys() - file.used(list(fields)), pa.nulls(rows))
         yield tables.of(fields | unused, rows, {})

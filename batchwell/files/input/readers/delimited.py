@@ -149,11 +149,18 @@ def _sniff(file: File) -> Sample:
         sample = _sample(head, delimiter, plan)
         return sample._replace(rows=sample.rows[bool(hint) :])
     tried, lone = samples(file), _sample(head, _NO_DELIMITER, plan)
-    named = [(sample, header.with_asked_names(sample.rows, plan)) for sample in tried]
+    named = [(sample, header.with_exact_names(sample.rows, plan)) for sample in tried]
     if wide := [sample for sample, row in named if row and len(row.cells) > 1]:
         return _evenest(wide, file)
+    listed = [s for s in tried if (row := header.with_listed_names(s.rows, plan)) and row.span > 1]
     if any(row for _, row in named):
-        return lone
+        # The header a,b is also the list of its own columns. In prose, a space follows a comma.
+        even = [s for s in listed if s.evenness >= 0.5 and not s.dialect.is_padded]
+        if listed and not even:
+            file.note("Each line is read as one cell. To split it, give --delimiter.")
+        return _evenest(even, file) if even else lone
+    if listed:
+        return _evenest(listed, file)
     likely = [s for s in tried if s.evenness >= 0.5 or (s.rows and s.rows[0].span > 1)]
     if lone.rows and header.usual_names(lone.rows[0]):
         # It may yet be a title such as "Review", above a header.

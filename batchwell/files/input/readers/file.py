@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from batchwell.files.arrow import columns
+from batchwell.files.arrow import selection
 from batchwell.files.plan import Plan
 from batchwell.storage.text import Text
 
@@ -45,12 +45,11 @@ class File(ExitStack):
                 self._is_packed = True
                 self._look(self.enter_context(pa.CompressedInputStream(self.stream, codec)))
 
-    def uses(self, column: str) -> bool:
-        """Whether the job may send or keep it."""
+    def used(self, names: list[str]) -> list[str]:
+        """Those of its columns that the job may send or keep."""
         if self.plan.keep is None or not self.plan.column:
-            return True
-        asked = (*self.plan.column, *self.plan.keep)
-        return any(columns.is_asked(each, [column]) for each in asked)
+            return names
+        return selection.reach((*self.plan.column, *self.plan.keep), names)
 
     @property
     def bytes_read(self) -> int:

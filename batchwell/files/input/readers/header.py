@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from batchwell.errors import InputError
-from batchwell.files.arrow import columns, mending, tables
+from batchwell.files.arrow import columns, mending, selection, tables
 from batchwell.files.plan import Plan
 
 SAMPLE_ROWS = 200
@@ -56,10 +56,26 @@ def find(sample: Sequence[Row], plan: Plan, note: Callable[[str], None]) -> Head
 
 
 def with_asked_names(sample: Sequence[Row], plan: Plan) -> Row | None:
+    return with_exact_names(sample, plan) or with_listed_names(sample, plan)
+
+
+def with_exact_names(sample: Sequence[Row], plan: Plan) -> Row | None:
+    """The row in which each --column is one cell."""
+    if sample and selection.ALL in plan.column:  # Under the header, a * is a footnote or a rating.
+        span = _usual_span(sample)
+        sample = sample[: 1 + next(at for at, row in enumerate(sample) if row.span >= span)]
+    return _with_names(sample, plan.column)
+
+
+def with_listed_names(sample: Sequence[Row], plan: Plan) -> Row | None:
+    return _with_names(sample, [name for text in plan.column for name in selection.mentioned(text)])
+
+
+def _with_names(sample: Sequence[Row], names: Sequence[str]) -> Row | None:
     found = [
         row
         for row in sample[:_MAX_TITLE_ROWS]
-        if plan.column and all(columns.is_asked(asked, row.cells) for asked in plan.column)
+        if names and all(columns.is_asked(asked, row.cells) for asked in names)
     ]
     # A title may be a column's name and no more.
     is_title = len(found) > 1 and found[0].span == 1 < min(found[1].span, _usual_span(sample))
@@ -135,9 +151,10 @@ def _names(cells: list[str], below: Sequence[Row], plan: Plan) -> list[str]:
     width = max(Row(0, cells).span, min(filled, len(cells))) if cells else filled
     tables.require_few(width)
     names: dict[str, None] = {}
+    asked = set(selection.reach(plan.column, [mending.value(cell).strip() for cell in cells]))
     for number, cell in enumerate((cells + [""] * width)[:width], 1):
         name = mending.value(cell).strip() or f"column_{number}"
-        if name in names and any(columns.is_asked(asked, [name]) for asked in plan.column):
+        if name in names and name in asked:
             raise InputError(f"two columns are named {name!r}. Rename one.")
         while name in names:
             name += f"_{number}"

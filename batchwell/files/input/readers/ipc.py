@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
+from batchwell.data.series import FILE_FEATURES
 from batchwell.errors import InputError
 from batchwell.files.arrow import cells, tables
 from batchwell.files.input.readers import schemas
@@ -20,7 +21,6 @@ FILE_MARK, MESSAGE_MARK = b"ARROW1", b"\xff\xff\xff\xff"
 _END_OF_STREAM = MESSAGE_MARK + bytes(4)
 _CUT_SHORT = "it ends before its rows do. Was it cut short?"
 _PROBE_ROWS = 32
-_MEDIA = ("Image", "Audio", "Video", "Pdf")
 _WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 
 
@@ -116,8 +116,11 @@ def _plain_type(kind: pa.DataType) -> pa.DataType:
 
 
 def _media_columns(schema: pa.Schema) -> list[str]:
-    """Those in which `datasets` keeps a file for each row, as its bytes and its path."""
     with suppress(ValueError, TypeError, KeyError, AttributeError):
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        return [n for n, f in features.items() if isinstance(f, dict) and f.get("_type") in _MEDIA]
+        return [
+            n
+            for n, f in features.items()
+            if isinstance(f, dict) and f.get("_type") in FILE_FEATURES
+        ]
     return []

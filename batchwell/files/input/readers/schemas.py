@@ -15,7 +15,7 @@ from batchwell.files.input.readers.file import File
 def used_columns(schema: pa.Schema, file: File) -> list[str]:
     if len(set(schema.names)) < len(schema):
         raise InputError("two of its columns have the same name.")
-    return [name for name in schema.names if file.uses(name)]
+    return file.used(schema.names)
 
 
 def table_of(rows: pa.RecordBatch, schema: pa.Schema) -> pa.Table:
