@@ -1,7 +1,8 @@
 """The task `infer`, as a worker runs it: one request, or a batch that has yet to be routed."""
 
-from typing import Any
+from typing import Any, NoReturn
 
+from batchwell.celery_ext import foreign
 from batchwell.data.wire import Parcel
 from batchwell.data.work import WorkKind
 from batchwell.store import names
@@ -12,6 +13,7 @@ from batchwell.store.records import Order, Stale
 from batchwell.submit import dispatch
 from tasks.base import app
 from worker_config.celery_ext.infer import Infer
+from worker_config.celery_ext.task import BatchTask
 from worker_config.intake.attempt import Attempt
 
 
@@ -21,13 +23,10 @@ def infer(
 ) -> Parcel:
     """One output for each row of `batch`, in order."""
     host, record = app.host, attempt.record() if attempt.label else None
-    if host:
-        host.admit(record.order.kind if record else None)
     if record is None:
-        # Sent by name, from a process that has none of Batchwell's code.
-        sent_to = infer.request.delivery_info.get("routing_key")
-        queue = sent_to if host and sent_to == host.queue else None
-        raise _send_again(batch, model, params, partial, queue=queue, replaces="by name")
+        raise _send_as_named(batch, model, params, partial)
+    if host:
+        host.admit(record.order.kind)
     attempt.resume_if_stored(record)
     attempt.check(record)
     order = record.order
@@ -50,6 +49,20 @@ def infer(
     )
 
 
+@app.task(base=BatchTask, name=names.INFER_JSON, shared=False, typing=False)
+def infer_json(
+    attempt: Attempt,
+    batch: Any,
+    model: Any = None,
+    params: Any = None,
+    partial: bool = False,
+    app_queue: str | None = None,
+) -> NoReturn:
+    """`infer` for a user's own Celery app, whose later steps go to `app_queue` by default."""
+    headers = (infer_json.request.headers or {}) | {foreign.HEADER: foreign.app_queue()}
+    raise _send_as_named(batch, model, params, partial, headers=headers)
+
+
 def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
     made, timings = attempt.run(order, 0, batch, params)
     part = app.store.payloads.wrap(made.body, app.backend.expires)
@@ -62,9 +75,18 @@ def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
     return outputs
 
 
+def _send_as_named(*arguments: Any, **changes: Any) -> Stale:
+    """For a task that plain Celery sent by name, and which has no record."""
+    host, sent_to = app.host, app.current_task.request.delivery_info.get("routing_key")
+    if host:
+        host.admit(None)
+    queue = sent_to if host and sent_to == host.queue else None
+    return _send_again(*arguments, queue=queue, replaces="by name", **changes)
+
+
 def _send_again(batch: Any, *arguments: Any, **changes: Any) -> Stale:
     """Do what the caller could not: split and route the batch, under the same id."""
-    options = infer.request.as_execution_options() | changes
+    options = app.current_task.request.as_execution_options() | changes
     options["headers"] = dict(options["headers"] or {})
     options["headers"].pop(FALLBACK_HEADER, None)
     dispatch.send(app, batch, *arguments, **options)

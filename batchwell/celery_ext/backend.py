@@ -9,11 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from celery import states
+from celery import group, states
+from celery.exceptions import TaskRevokedError
 from celery.result import ResultSet
 from kombu.utils import json
 from redis import Redis, ResponseError
 
+from batchwell.celery_ext import foreign
 from batchwell.celery_ext.canvas import CanvasBackend
 from batchwell.data import failures, wire
 from batchwell.data.failures import Fields
@@ -82,6 +84,17 @@ class ResultBackend(CanvasBackend):
             failures.with_fields(error, msgspec.convert(stored.get("fields"), Fields | None))
         return error
 
+    def prepare_value(self, result: Any) -> Any:
+        if foreign.app_queue():
+            return foreign.plain(self.store.payloads.unwrap(result))
+        return super().prepare_value(result)
+
+    def encode(self, data: Any) -> bytes:
+        """In JSON if a foreign app may read it. Whoever cancels work does not know who sent it."""
+        if foreign.app_queue() or _is_our_error(data):
+            return json.dumps(data).encode()
+        return super().encode(data)
+
     def decode(self, payload: Any) -> Any:
         if payload is None:
             return None
@@ -95,6 +108,27 @@ class ResultBackend(CanvasBackend):
             meta["result"] = kind(f"The task was {meta['result']}.")
         meta["result"] = self.store.payloads.unwrap(meta["result"])
         return meta
+
+    def _call_task_errbacks(self, request: Any, error: Exception, traceback: Any) -> None:
+        """Have a foreign app's own worker call its errbacks.
+
+        Celery would send each as a task with only the id, which fails the usual kind that takes
+        (request, exc, traceback). But every app has `chord_unlock`. When a chord's body is a group,
+        that passes a member's stored error to the errbacks, in whichever form each takes.
+        """
+        if not (queue := foreign.app_queue()):
+            super()._call_task_errbacks(request, error, traceback)
+            return
+        self.store_result(request.id, error, states.FAILURE, traceback)  # Even if it is ignored.
+        failed = self.app.signature(request.task, task_id=request.id, link_error=request.errbacks)
+        self.app.send_task(
+            "celery.chord_unlock",
+            (request.id, group([failed], app=self.app)),
+            {"result": [self.app.AsyncResult(request.id).as_tuple()], "max_retries": 0},
+            queue=queue,
+            serializer="json",
+            argsrepr=f"the errbacks of {request.id}",
+        )
 
     def wait_for_pending(
         self,
@@ -188,3 +222,10 @@ class ResultBackend(CanvasBackend):
     def _outputs(self, id: str, order: Order) -> list[str]:
         receipts = self.store.records.receipts(id, range(order.chunks))
         return [receipt.outputs.name for receipt in receipts if receipt]
+
+
+def _is_our_error(meta: Any) -> bool:
+    if not isinstance(meta, dict) or meta.get("status") not in states.PROPAGATE_STATES:
+        return False
+    modules = (BatchwellError.__module__, TaskRevokedError.__module__)
+    return isinstance(meta["result"], dict) and meta["result"].get("exc_module") in modules

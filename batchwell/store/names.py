@@ -6,6 +6,7 @@ from batchwell.config.split import CPU
 from batchwell.store.queues import PIECES
 
 INFER = "batchwell.infer"
+INFER_JSON = "batchwell.infer_json"
 CHUNK = "batchwell.chunk"
 GATHER = "batchwell.gather"
 FILE = "batchwell.file"

@@ -5,15 +5,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import celery
-import numpy as np
 
+from batchwell.celery_ext import foreign
 from batchwell.celery_ext.app import SERIALIZER, App
-from batchwell.partial import PartialResult
+from batchwell.store import names
 
 if TYPE_CHECKING:
     from worker_config.node.host import Host
 
-_CELERYS_DEFAULT_QUEUE = "celery"
 _FLOWERS_COMMAND = "flower.command"
 
 
@@ -36,25 +35,15 @@ class WorkerApp(App):
         return self.subclass_with_self("worker_config.celery_ext.worker:Worker")
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-        if name not in self.tasks and options.get("serializer") != SERIALIZER:
+        is_theirs = name not in self.tasks or name == names.INFER_JSON
+        if is_theirs and options.get("serializer") != SERIALIZER:
             # A step of the user's chain on their own Celery app, which reads JSON and no more.
-            args = [_plain(self.store.payloads.unwrap(value)) for value in args or ()]
-            options["queue"] = options.get("queue") or _CELERYS_DEFAULT_QUEUE
+            args = [foreign.plain(self.store.payloads.unwrap(value)) for value in args or ()]
+            options["queue"] = (
+                options.get("queue") or foreign.app_queue() or foreign.CELERYS_DEFAULT_QUEUE
+            )
             options.setdefault("argsrepr", f"{len(args)} arguments")
         return super().send_task(name, args, kwargs, **options)
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, PartialResult):
-        errors = {str(row): str(error) for row, error in value.errors.items()}
-        return {"outputs": _plain(value.outputs), "rows": value.rows.tolist(), "errors": errors}
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return value
 
 
 def run_command(arguments: list[str]) -> None:

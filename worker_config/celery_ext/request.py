@@ -1,10 +1,35 @@
 """A message inside the worker. It shows monitors a summary, and never the caller's data."""
 
+import logging
 from typing import Any
 
 from celery.worker.request import Request as CeleryRequest
 
 from batchwell.celery_ext.envelopes import ID_HEADER
+from batchwell.errors import BatchwellError
+from batchwell.store import names
+
+
+def _name_alone(error: str) -> str:
+    """In place of an error's repr. A predictor's error often quotes the row."""
+    return f"{error.partition('(')[0]} (the caller has the message)"
+
+
+def _without_message(record: logging.LogRecord) -> bool:
+    """Celery logs the error of each task that fails, and of each chord."""
+    match record.args:
+        case {
+            "name": names.INFER | names.INFER_JSON | names.CHUNK | names.GATHER,
+            "exc": str(error),
+        }:
+            record.args = {**record.args, "exc": _name_alone(error)}
+        case (chord, Exception(__cause__=BatchwellError() as cause)):
+            record.args, record.exc_info = (chord, _name_alone(repr(cause))), None
+    return True
+
+
+for _logger in ("celery.app.trace", "celery.backends.redis"):
+    logging.getLogger(_logger).addFilter(_without_message)
 
 
 class Request(CeleryRequest):
@@ -14,9 +39,7 @@ class Request(CeleryRequest):
 
     def send_event(self, type: str, **fields: Any) -> None:
         if "exception" in fields:
-            # A predictor's error often quotes the row.
-            name = fields["exception"].partition("(")[0]
-            fields |= {"exception": f"{name} (the caller has the message)", "traceback": None}
+            fields |= {"exception": _name_alone(fields["exception"]), "traceback": None}
         super().send_event(type, **fields)
 
     def revoked(self) -> bool:
@@ -29,7 +52,7 @@ class Request(CeleryRequest):
 
     @property
     def _is_ours(self) -> bool:
-        return ID_HEADER in self.message.headers
+        return ID_HEADER in self.message.headers or self.name == names.INFER_JSON
 
     def cancel(self, pool: Any, *_: Any, **__: Any) -> None:
         """A cold shutdown. A thread cannot be killed, but the worker goes on to kill its models."""

@@ -8,8 +8,10 @@ from typing import Any
 import celery
 from celery.worker.state import revoked
 
+from batchwell.celery_ext import foreign
 from batchwell.celery_ext.app import SERIALIZER
 from batchwell.errors import BatchwellError, RedisUnavailableError
+from batchwell.store.payloads import names_in
 from batchwell.store.records import Stale
 from worker_config.intake.attempt import Attempt
 from worker_config.runner import Requeue
@@ -67,6 +69,8 @@ class BatchTask(Task):
 
     def after_return(self, status: str, result: Any, id: str, *_: Any) -> None:
         """Celery has just stored the outcome, perhaps after its caller forgot the work."""
+        if foreign.app_queue():  # The outputs have been copied into the result.
+            self.app.store.payloads.free(names_in(result))
         has_stored = getattr(self.request, "has_ended_its_record", False) and not self.ignore_result
         if has_stored and not self.app.store.records.exists(id):
             self.app.backend.discard(id)

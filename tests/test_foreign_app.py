@@ -1,0 +1,201 @@
+"""Inference in the canvases of an application that has its own tasks.py, app and worker."""
+
+import importlib.util
+import json
+
+import celery
+import pytest
+from celery import chain, chord, group
+from harness import PROBE, new_site, until
+
+from batchwell import (
+    CancelledError,
+    ConfigError,
+    DeadlineError,
+    InputError,
+    PredictorError,
+    UnknownModelError,
+)
+from batchwell.celery_ext.foreign import infer_signature
+
+TASKS = """
+import json
+from pathlib import Path
+
+import batchwell
+from celery import Celery
+
+app = Celery("shop", broker={url!r}, backend={url!r}, set_as_current=False)
+app.conf.task_default_queue = "shop"
+
+@app.task(name="fetch")
+def fetch(rows):
+    return rows
+
+@app.task(name="save")
+def save(outputs):
+    return {{"saved": outputs}}
+
+@app.task(name="on_error")
+def on_error(request, exc, traceback, path):
+    Path(path).write_text(json.dumps([request.id, type(exc).__name__, str(exc)]))
+
+@app.task(name="on_error_by_id")
+def on_error_by_id(id):
+    Path(id).write_text(app.AsyncResult(id).state)
+"""
+CONFIG = f"""
+default_model = "double"
+[models.double]
+predictor = "predictors:Scaled"
+options = {{ scale = 2 }}
+chunk_rows = 8
+{PROBE}
+"""
+SIZES = pytest.mark.parametrize("size", [3, 20], ids=["a request", "a job"])
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with new_site(tmp_path_factory.mktemp("shop")) as site:
+        site.configure(CONFIG)
+        site.write("tasks.py", TASKS.format(url=site.url))
+        site.start(
+            "python", "-m", "celery", "-A", "tasks", "worker", "-P", "solo", "--without-mingle"
+        )
+        site.ours = site.worker("gpu0", "-l", "info")
+        yield site
+
+
+@pytest.fixture(scope="module")
+def shop(site):
+    spec = importlib.util.spec_from_file_location("shop", site.folder / "tasks.py")
+    spec.loader.exec_module(shop := importlib.util.module_from_spec(spec))
+    shop.infer = lambda *args, **kwargs: infer_signature(*args, **kwargs, app=shop.app)
+    with shop.app:
+        yield shop
+
+
+def get(canvas):
+    return canvas.delay().get(timeout=60)
+
+
+def doubled(rows):
+    return [2 * row for row in rows]
+
+
+@SIZES
+def test_it_may_come_anywhere_in_a_chain(shop, size):
+    rows = list(range(size))
+    twice = doubled(rows)
+    assert get(chain(shop.fetch.s(rows), shop.infer(), shop.save.s())) == {"saved": twice}
+    assert get(chain(shop.infer(rows), shop.save.s())) == {"saved": twice}
+    assert get(chain(shop.fetch.s(rows), shop.infer(), shop.infer())) == doubled(twice)
+    assert get(shop.infer(rows, "double", {"offset": 1})) == [row + 1 for row in twice]
+
+
+@SIZES
+def test_it_works_in_groups_and_chords(shop, size):
+    rows = list(range(size))
+    twice, saved = doubled(rows), {"saved": doubled(rows)}
+    assert get(group(shop.infer(rows), shop.infer([1]))) == [twice, [2]]
+    assert get(chord([shop.infer(rows), shop.fetch.s(1)], shop.save.s())) == {"saved": [twice, 1]}
+    late = shop.infer(rows) | shop.fetch.s()  # Their worker joins this one.
+    assert get(chord([shop.infer(rows), late], shop.save.s())) == {"saved": [twice, twice]}
+    assert get(chord(map(shop.fetch.s, rows), shop.infer())) == twice
+    fan_out = shop.infer(rows) | group(shop.save.s(), shop.infer())
+    assert get(fan_out | shop.fetch.s()) == [saved, doubled(twice)]
+
+
+@SIZES
+def test_a_failure_reaches_the_result_and_the_errbacks(site, shop, size, tmp_path):
+    rows, told = [1] * size + ["raise"], tmp_path / "told"
+    steps = chain(shop.fetch.s(rows), shop.infer(model="probe"), shop.save.s())
+    steps.link_error(shop.on_error.s(str(told)))
+    steps.link_error(shop.on_error_by_id.s())
+    result = steps.delay()
+    for each in (result, shop.app.AsyncResult(result.id), result.parent):
+        with pytest.raises(PredictorError, match=f"failed on row {size}"):
+            each.get(timeout=60)
+    assert "in _misbehave" in result.traceback
+    id, kind, message = json.loads(until(lambda: told.exists() and told.read_text()))
+    assert (id, kind, message) == (result.parent.id, "PredictorError", str(result.result))
+    by_id = site.folder / id
+    assert until(lambda: by_id.exists() and by_id.read_text()) == "FAILURE"
+
+
+def test_a_failure_in_a_chords_header_reaches_its_body(shop, tmp_path):
+    body = shop.save.s().on_error(shop.on_error.s(str(told := tmp_path / "told")))
+    with pytest.raises((PredictorError, celery.exceptions.ChordError), match="failed on row 0"):
+        get(chord([shop.infer(["raise"], "probe"), shop.infer([1])], body))
+    assert "failed on row 0" in until(lambda: told.exists() and told.read_text())
+
+
+def test_work_that_is_refused_or_too_late_fails_its_chain(shop):
+    for first, step, kind in [
+        ([1], shop.infer(model="dubble"), UnknownModelError),
+        ("no list", shop.infer(), InputError),
+        ([1], shop.infer().set(expires=0.001), DeadlineError),
+    ]:
+        last = chain(shop.fetch.s(first), step, shop.save.s()).delay()
+        with pytest.raises(kind):
+            shop.app.AsyncResult(last.id).get(timeout=60)
+
+
+@SIZES
+def test_their_revoke_cancels_it(site, shop, size):
+    gate = site.gate()
+    last = (shop.infer([1] * size, "probe", gate.params) | shop.save.s()).delay()
+    gate.await_arrival()
+    assert site.client.job(last.parent.id).progress().total == size
+    last.parent.revoke()
+    with pytest.raises(CancelledError):
+        shop.app.AsyncResult(last.id).get(timeout=60)
+    gate.open()
+
+
+def test_a_partial_result_is_a_dict(shop):
+    result = get(shop.infer(["raise", 1], "probe", partial=True))
+    assert (result["rows"], list(result["errors"]), len(result["outputs"])) == ([1], ["0"], 1)
+
+
+def test_the_outputs_are_stored_once(site, shop):
+    before = set(site.keys("batchwell:payload:"))
+    assert len(get(shop.infer([1] * 50))) == 50
+    until(lambda: set(site.keys("batchwell:payload:")) <= before)
+
+
+def test_the_task_may_be_sent_by_name(shop):
+    sent = shop.app.send_task("batchwell.infer_json", [[1, 2]], queue="batchwell.inbox")
+    assert sent.get(timeout=60) == [2, 4]
+
+
+def test_the_workers_log_has_no_row(site, shop):
+    get(shop.fetch.s(["private"]) | shop.infer(model="probe", params={"label": "private"}))
+    with pytest.raises(PredictorError, match="private"):
+        get(shop.infer([["quote", "private"]], "probe"))
+    with pytest.raises(Exception, match="private"):
+        get(chord([shop.infer([["quote", "private"]], "probe") for _ in "ab"], shop.save.s()))
+    until(lambda: "Chord" in site.ours.log() and "raised expected" in site.ours.log())
+    assert "private" not in site.ours.log()
+
+
+def test_it_needs_nothing_from_our_tasks(site):
+    script = """
+        import sys, tasks
+        from batchwell.celery_ext.foreign import infer_signature
+        tasks.app.set_current()
+        steps = tasks.fetch.s([1, 2]) | infer_signature() | tasks.save.s()
+        print(steps.delay().get(timeout=60), "worker_config" in sys.modules)
+    """
+    assert site.python(script, BATCHWELL_REDIS_URL=None) == "{'saved': [2, 4]} False"
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"broker_url": "amqp://"}, {"result_backend": None}, {"result_serializer": "pickle"}]
+)
+def test_an_app_that_would_wait_for_ever_is_refused(wrong):
+    app = celery.Celery(set_as_current=False)
+    app.conf.update({"broker_url": "redis://", "result_backend": "redis://"} | wrong)
+    with pytest.raises(ConfigError, match=next(iter(wrong))):
+        infer_signature(app=app)
