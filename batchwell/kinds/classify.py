@@ -9,7 +9,6 @@ from torch import Tensor
 
 from batchwell.data import batches
 from batchwell.errors import InputError, ModelLoadError
-from batchwell.kinds.accel import transfers
 from batchwell.kinds.accel.graphs import Forward
 from batchwell.kinds.autotune import precision
 from batchwell.kinds.hf import labels, pretrained, sentence_modules
@@ -20,12 +19,12 @@ from batchwell.kinds.hf.sentence_inputs import Inputs
 from batchwell.kinds.kind import P
 
 _ROW_KEYS = (("text", "text_pair"), ("query", "passage"), ("text",))
-_LOADER = "AutoModelForSequenceClassification"
+LOADER = "AutoModelForSequenceClassification"
 _PAIRS = list(zip(PROBES, reversed(PROBES), strict=True))
 
 
-class _SequenceModel(Encoder[P]):
-    _is_classifier = True
+class SequenceModel(Encoder[P]):
+    _has_logits = _is_by_row = True
 
     def _start(self, model: Any, probes: list[Tokens]) -> None:
         self._config, self._padding = model.config, model.config.pad_token_id
@@ -36,19 +35,16 @@ class _SequenceModel(Encoder[P]):
         return [tokens or Tokens.of([self._tokenizer.padding]) for tokens in rows]
 
     def outputs(self, forward: Forward, batch: list[Tokens]) -> Tensor:
-        if not batch:
-            return torch.empty(0, self._config.num_labels)
-        with transfers.running(self._device):
-            return transfers.fetch(forward(self._packed(batch), None))
+        return super().outputs(forward, batch) if batch else torch.empty(0, self._config.num_labels)
 
 
-class Classifier(_SequenceModel[LabelParams]):
+class Classifier(SequenceModel[LabelParams]):
     Params = LabelParams
     example = PROBES[2]
 
     def load(self, device: str) -> None:
         (folder,), self._device = self.fetch(), torch.device(device)
-        model = pretrained.model(_LOADER, folder, self.settings)
+        model = pretrained.model(LOADER, folder, self.settings)
         self._tokenizer = pretrained.Tokenizer(folder, self.settings, model)
         self._start(model, self._tokenizer.encode([*PROBES, *_PAIRS]))
 
@@ -57,21 +53,21 @@ class Classifier(_SequenceModel[LabelParams]):
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
         scores = labels.scores(self._finite_outputs(batch), self._config)
-        return labels.best(scores, self._config, self.params(params).top_k)
+        return labels.best(scores, self._config.id2label, self.params(params).top_k)
 
 
 class RerankParams(msgspec.Struct, frozen=True):
     query: str | None = None
 
 
-class Reranker(_SequenceModel[RerankParams]):
+class Reranker(SequenceModel[RerankParams]):
     Params = RerankParams
     example = (PROBES[2], PROBES[3])
 
     def load(self, device: str) -> None:
         self._device = torch.device(device)
         saved, activation = sentence_modules.read_cross_encoder(*self.fetch())
-        model = pretrained.model(_LOADER, saved.folder, self.settings)
+        model = pretrained.model(LOADER, saved.folder, self.settings)
         if model.config.num_labels != 1:
             raise ModelLoadError('It gives several scores a row. Serve it as kind = "classify".')
         # sentence-transformers has saved the activation in three places.

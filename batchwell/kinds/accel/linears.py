@@ -28,6 +28,15 @@ def onednn(weight: Tensor, bias: Tensor, then: str = "none") -> Layer:
     return lambda tokens: torch.ops.mkldnn._linear_pointwise(tokens, packed, bias, then, [], "none")
 
 
+def for_onednn(model: torch.nn.Module) -> None:
+    """Give each of the model's dense layers a prepacked weight in place of its own."""
+    for parent in list(model.modules()):
+        for name, dense in parent.named_children():
+            if type(dense) is torch.nn.Linear:
+                setattr(parent, name, prepacked := torch.nn.Module())
+                prepacked.forward = onednn(dense.weight.detach(), dense.bias)
+
+
 def int8(weight: Tensor, bias: Tensor) -> Layer:
     """Scales are per output channel and per token, so no row depends on its neighbours."""
     # Without VNNI, pairs of products are summed in 16 bits, which full-sized weights overflow.

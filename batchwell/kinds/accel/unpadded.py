@@ -30,7 +30,7 @@ ARCHITECTURES = ("bert", "distilbert", "electra", *_ROBERTAS)
 
 
 class Unpadded:
-    """Gives each token's states, or for a classifier each row's logits."""
+    """Gives each token's states, or a classifier's logits for each row or each token."""
 
     def __init__(self, model: Any, linear: Linear, attend: Attention, fuses: bool = False) -> None:
         """With `fuses`, oneDNN applies the GELU as it multiplies."""
@@ -41,14 +41,16 @@ class Unpadded:
         is_distilled = self._type == "distilbert"
         stack, parts = (base.transformer, _DISTILBERT) if is_distilled else (base.encoder, _BERT)
         self._layers = [_Layer(parts(layer), linear, fuses) for layer in stack.layer]
-        self._head = None if base is model else _head(model)
+        is_by_token = type(model).__name__.endswith("ForTokenClassification")
+        self._is_by_row = base is not model and not is_by_token
+        self._head = _row_head(model) if self._is_by_row else getattr(model, "classifier", None)
 
     def __call__(self, packed: Packed, layers: int | None = None) -> Tensor:
         states = self._project(self._embed(packed))
         for layer in self._layers[:layers]:
             projected = layer.project(states).unflatten(1, (3, self._heads, -1))
             attended = self._attend(projected, packed)
-            if self._head and layer is self._layers[-1]:  # The head reads only first tokens.
+            if self._is_by_row and layer is self._layers[-1]:  # The head reads only first tokens.
                 attended, states = attended[packed.firsts], states[packed.firsts]
             states = layer.finish(attended, states)
         return self._head(states) if self._head else states
@@ -85,7 +87,7 @@ def _weights(dense: Any) -> tuple[Tensor, Tensor]:
     return dense.weight.detach(), dense.bias.detach()
 
 
-def _head(model: Any) -> Layer:
+def _row_head(model: Any) -> Layer:
     """The classifier's head, over each row's first token. It holds no other weights alive."""
     steps = [torch.nn.Unflatten(1, (1, -1)), model.classifier]
     if model.config.model_type == "bert":

@@ -1,15 +1,18 @@
 """The runtimes of a text encoder. Each is a function of packed tokens and a number of layers."""
 
 import inspect
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import count, cycle
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from batchwell.data.work import Lane
 from batchwell.kinds.accel import attention, linears, transfers
 from batchwell.kinds.accel.graphs import Forward, Graphs
 from batchwell.kinds.accel.packed import Packed
@@ -20,15 +23,18 @@ from batchwell.kinds.autotune.tuning import EXACT, STOCK, Trial, Tuned
 from batchwell.kinds.hf import pretrained
 from batchwell.kinds.hf.pretrained import PROBES, Tokenizer, Tokens
 from batchwell.kinds.kind import P
+from batchwell.runtime.scheduler import Budget, Scheduler
 
 # For timing: sentences from several callers, of every length from 12 to 48.
 _LENGTHS = [12 + 13 * n % 37 for n in range(37)]
 
 
 class Encoder(Tuned[P]):
-    """What `embed`, `classify` and `rerank` share."""
+    """What the kinds that run a text encoder share."""
 
-    _is_classifier = False
+    _has_logits = False
+    _is_by_row = False
+    """Whether the model has an output for each row, and not for each token."""
     _may_pad = True
     _tokenizer: Tokenizer
     _padding: int | None
@@ -41,7 +47,8 @@ class Encoder(Tuned[P]):
 
     def outputs(self, forward: Forward, batch: list[Tokens]) -> Tensor:
         """The model's outputs through `forward`, with the default parameters."""
-        raise NotImplementedError
+        with transfers.running(self._device):
+            return transfers.fetch(forward(self._packed(batch), None))
 
     def _finite_outputs(self, batch: list[Tokens], **options: Any) -> Tensor:
         def run(forward: Forward, rows: list[Tokens]) -> Tensor:
@@ -49,6 +56,21 @@ class Encoder(Tuned[P]):
 
         first, *others = self._finite_parts(run, self._forward, batch)
         return torch.cat([first, *others]) if others else first
+
+    def _each_output(self, sequences: list[Tokens]) -> list[Tensor]:
+        """For rows of several sequences each, which run within the budget however many they are."""
+        assert self.choice.batch_tokens
+        budget = Budget(len(sequences), self.choice.batch_tokens, is_padded=not self.is_unpadded)
+        scheduler: Scheduler[None] = Scheduler(budget, time.monotonic)
+        scheduler.add(None, Lane.INTERACTIVE, None, np.fromiter(map(len, sequences), np.intp))
+        found: dict[int, Tensor] = {}
+        while len(found) < len(sequences):
+            ((_, places),) = scheduler.cut()
+            batch = [sequences[place] for place in places]
+            outputs = self._finite_outputs(batch)
+            each = outputs if self._is_by_row else outputs.split(list(map(len, batch)))
+            found.update(zip(places.tolist(), each, strict=True))
+        return [found[place] for place in range(len(sequences))]
 
     def _packed(self, batch: list[Tokens]) -> Packed:
         return Packed(batch, self._device, self._has_types)
@@ -80,8 +102,8 @@ class Encoder(Tuned[P]):
         """Despite the mask, ConvBERT mixes padding in, and XLNet's classifier reads it."""
         short, long = self._tokenizer.encode([PROBES[2], PROBES[2] + PROBES[3]])
         rows = [short.cut(len(long) // 2), long]
-        padded, alone = (self.outputs(forward, each)[:1] for each in (rows, rows[:1]))
-        return not tolerance.error(padded, alone) > tolerance.limit * EXACT
+        padded, alone = (self.outputs(forward, each) for each in (rows, rows[:1]))
+        return not tolerance.error(padded[: len(alone)], alone) > tolerance.limit * EXACT
 
     def runtimes(self, model: Any, precision: str) -> dict[str, Callable[[], Forward]]:
         copy, config = partial(copy_at, model, precision, self._device), model.config
@@ -111,7 +133,7 @@ class Encoder(Tuned[P]):
             return Packed(self._sample(tokens), self._device)
 
         with transfers.running(self._device):
-            return Graphs(forward, sample, is_by_row=self._is_classifier)
+            return Graphs(forward, sample, self._is_by_row)
 
     def _stock(self, model: Any, packed: Packed, layers: int | None) -> Tensor:
         if (padding := self._padding) is None:
@@ -126,7 +148,7 @@ class Encoder(Tuned[P]):
             inputs["token_type_ids"] = packed.pad(packed.types, 0)
         if self._may_pad:
             found = self._call(model, inputs, layers)
-            return found if self._is_classifier else packed.unpad(found)
+            return found if self._is_by_row else packed.unpad(found)
         parts, start = [], 0
         for rows, length in packed.runs():
             run = {name: each[start : start + rows, :length] for name, each in inputs.items()}
@@ -137,7 +159,7 @@ class Encoder(Tuned[P]):
     def _call(self, model: Any, inputs: dict[str, Tensor], layers: int | None) -> Tensor:
         """The model may be on the host, while its inputs and outputs are on a card."""
         inputs = {name: each.to(model.device).contiguous() for name, each in inputs.items()}
-        if self._is_classifier:
+        if self._has_logits:
             return model(**inputs).logits.to(self._device)
         found = model(**inputs, output_hidden_states=layers is not None)
         states = found.last_hidden_state if layers is None else found.hidden_states[layers]

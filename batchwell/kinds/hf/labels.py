@@ -1,5 +1,6 @@
 """Turns a classifier's logits into labels and scores, as transformers' pipelines do."""
 
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -18,11 +19,11 @@ def scores(logits: Tensor, config: Any) -> Tensor:
     return logits.sigmoid() if is_each_alone else logits.softmax(-1)
 
 
-def best(found: Tensor, config: Any, top_k: int | None) -> list[Any]:
+def best(found: Tensor, names: Mapping[int, str] | Sequence[str], top_k: int | None) -> list[Any]:
     """For each row its best label, or with `top_k` a list of them."""
     top = found.topk(min(top_k or 1, found.shape[1]))
     rows = [
-        [{"label": config.id2label[id], "score": score} for score, id in zip(*row, strict=True)]
+        [{"label": names[id], "score": score} for score, id in zip(*row, strict=True)]
         for row in zip(top.values.tolist(), top.indices.tolist(), strict=True)
     ]
     return rows if top_k else [row[0] for row in rows]

@@ -27,7 +27,7 @@ PROBES = [
 
 # The names that configs give their number of positions.
 _POSITIONS = ("max_position_embeddings", "max_seq_len", "max_encoder_position_embeddings")
-_NO_LIMIT = 2**20
+NO_LIMIT = 2**20
 # The long probe's tokens, and a bound on its tokens times the model's weights, to keep it quick.
 _LONG_PROBE_TOKENS, _LONG_PROBE_WORK = (512, 4096), 2**38
 
@@ -69,8 +69,13 @@ def config(folder: Path, settings: ModelSettings) -> Any:
         ) from None
 
 
-def model(loader: str, folder: Path, settings: ModelSettings, unused: str = "\0") -> Any:
-    """Load a model at fp32. Only weights with `unused` in their names may be missing."""
+def model(
+    loader: str, folder: Path, settings: ModelSettings, unused: str = "\0", drops: bool = False
+) -> Any:
+    """Load a model at fp32. Only weights with `unused` in their names may be missing.
+
+    With `drops`, the module of that name is then None.
+    """
     if (folder / "adapter_config.json").exists() and not transformers.utils.is_peft_available():
         raise ModelLoadError(
             "It has an adapter, which transformers ignores unless peft is installed."
@@ -85,6 +90,8 @@ def model(loader: str, folder: Path, settings: ModelSettings, unused: str = "\0"
     # transformers fills missing weights with random numbers.
     if missing := sorted(key for key in found["missing_keys"] if unused not in key):
         raise ModelLoadError(f"The model's files lack {len(missing)} weights, as {missing[0]}.")
+    if drops and found["missing_keys"]:
+        setattr(loaded, unused, None)
     # Weights may be memory-mapped, and would change if a new version overwrote the file.
     for weights in chain(loaded.parameters(), loaded.buffers()):
         weights.data = weights.data.clone()
@@ -107,7 +114,7 @@ def positions(model: Any, wanted: int | None = None) -> int:
             # RoBERTa's family numbers its positions from after the padding id.
             first = 0 if table.padding_idx is None else table.padding_idx + 1
             return min(stated - first, wanted or stated)
-    return wanted or stated or _NO_LIMIT
+    return wanted or stated or NO_LIMIT
 
 
 def long_probe(model: Any, tokenizer: "Tokenizer") -> Tokens:
@@ -127,7 +134,7 @@ class Tokenizer:
             raise ModelLoadError(f"{folder} lacks its tokenizer's files.")
         self.limit: int = positions(model, limit or min(wrapper.model_max_length, positions(model)))
         self.padding: int = wrapper.pad_token_id or 0
-        self._truncates = True
+        self._strategy: str | None = "longest_first"
         # Called directly, since the wrapper resets its settings at each call, and threads clash.
         self._rust: Any = getattr(wrapper, "backend_tokenizer", None)
         if self._rust:
@@ -135,9 +142,16 @@ class Tokenizer:
             self._rust.enable_truncation(self.limit, direction=wrapper.truncation_side)
 
     def stop_truncating(self) -> None:
-        self._truncates = False
+        self._strategy = None
         if self._rust:
             self._rust.no_truncation()
+
+    def truncate_only_first(self) -> None:
+        """A pair's second text is then kept whole, so it must leave room for the first."""
+        self._strategy = "only_first"
+        if self._rust:
+            side = self.wrapper.truncation_side
+            self._rust.enable_truncation(self.limit, strategy=self._strategy, direction=side)
 
     def use_lower_case(self) -> None:
         if not self._rust:
@@ -154,12 +168,22 @@ class Tokenizer:
         is_long = [type(row) is tuple and min(map(len, row)) > 4 * self.limit for row in rows]
         usual = [row for row, long in zip(rows, is_long, strict=True) if not long]
         found = iter(self._rust.encode_batch_fast(usual, are_words, add_special))
-        encoded = []
-        for row, long in zip(rows, is_long, strict=True):
-            each = self._encode_long_pair(row) if long else next(found)
-            encoded.append(tokens := Tokens(each.ids))
-            tokens.is_truncated, tokens.types = bool(each.overflowing), each.type_ids
-        return encoded
+        return [
+            _tokens(self._encode_long_pair(row) if long else next(found))
+            for row, long in zip(rows, is_long, strict=True)
+        ]
+
+    def encode_pairs(self, firsts: list[str], seconds: list[str]) -> list[list[Tokens]]:
+        """Each first text paired with every second one. A text is tokenized only once."""
+        if self._rust is None:
+            return [self.encode([(first, second) for second in seconds]) for first in firsts]
+        starts, ends = (
+            self._rust.encode_batch_fast(texts, add_special_tokens=False)
+            for texts in (firsts, seconds)
+        )
+        for start in starts:  # Drops the pieces that were cut off, which each pair would copy.
+            start.truncate(self.limit - 1, direction=self.wrapper.truncation_side)
+        return [[_tokens(self._rust.post_process(start, end)) for end in ends] for start in starts]
 
     def whole(self, text: str) -> list[int]:
         """All of a text's ids, however many, with no special ones added."""
@@ -182,16 +206,22 @@ class Tokenizer:
     def _encode_in_python(self, row: Any, are_words: bool, add_special: bool) -> Tokens:
         found = self.wrapper(
             *(row if isinstance(row, tuple) else (row,)),
-            truncation=self._truncates,
-            max_length=self.limit if self._truncates else None,
+            truncation=self._strategy or False,
+            max_length=self.limit if self._strategy else None,
             is_split_into_words=are_words,
             add_special_tokens=add_special,
             return_token_type_ids=True,
         )
         tokens = Tokens(found["input_ids"])
         tokens.types = found["token_type_ids"]
-        tokens.is_truncated = self._truncates and len(tokens) == self.limit
+        tokens.is_truncated = bool(self._strategy) and len(tokens) == self.limit
         return tokens
+
+
+def _tokens(encoding: Any) -> Tokens:
+    tokens = Tokens(encoding.ids)
+    tokens.is_truncated, tokens.types = bool(encoding.overflowing), encoding.type_ids
+    return tokens
 
 
 def pad(

@@ -1,0 +1,46 @@
+"""Finds the whole words among a text's tokens."""
+
+import functools
+import unicodedata
+from typing import Any
+
+from tokenizers.models import WordPiece
+
+# Scripts that put no spaces between words, by their characters' names. Each token is then a word.
+_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "HALFWIDTH KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+
+Word = tuple[int, int, int]
+"""The place of its first token, and its start and end in the text's characters."""
+
+
+def of(text: str, encoding: Any, tokenizer: Any) -> list[Word]:
+    """Only WordPiece knows its words. Other tokenizers join them to spaces or punctuation."""
+    knows_words = isinstance(tokenizer.model, WordPiece)
+    words: list[Word] = []
+    last_id = None
+    for place, (id, (start, end)) in enumerate(
+        zip(encoding.word_ids, encoding.offsets, strict=True)
+    ):
+        piece = text[start:end]
+        if id is None or not (bare := piece.strip()):
+            continue
+        start += piece.index(bare)
+        first, begun, ended = words[-1] if words else (0, 0, -1)
+        if knows_words:
+            continues = id == last_id
+        else:  # The bytes of one character may be several tokens, which then overlap.
+            continues = start < ended or (
+                start == ended and _is_in_word(text[start - 1]) and _is_in_word(text[start])
+            )
+        if continues:
+            words[-1] = first, begun, start + len(bare)
+        else:
+            words.append((place, start, start + len(bare)))
+        last_id = id
+    return words
+
+
+@functools.lru_cache(2**14)
+def _is_in_word(character: str) -> bool:
+    is_unspaced = unicodedata.name(character, "").startswith(_UNSPACED)
+    return unicodedata.category(character)[0] in "LMN" and not is_unspaced
