@@ -43,7 +43,7 @@ ARCHITECTURES = {
 
 
 @functools.cache
-def _trained(style):
+def _trained(style, words):
     rust = Tokenizer(models.BPE(unk_token="<unk>", byte_fallback=style == "llama"))
     alphabet = []
     if style == "llama":
@@ -56,7 +56,7 @@ def _trained(style):
     trainer = trainers.BpeTrainer(
         special_tokens=_SPECIAL, initial_alphabet=alphabet, show_progress=False
     )
-    rust.train_from_iterator(_CORPUS, trainer)
+    rust.train_from_iterator([*_CORPUS, *words], trainer)
     single, pair = {
         "bert": ("<s> $A </s>", "<s> $A </s> $B:1 </s>:1"),
         "roberta": ("<s> $A </s>", "<s> $A </s> </s> $B </s>"),
@@ -72,20 +72,21 @@ def _trained(style):
     return json.dumps(saved)
 
 
-def tokenizer(style, **options):
+def tokenizer(style, words=(), **options):
+    """`words` are more texts to learn its tokens from."""
     names = ["input_ids", *["token_type_ids"] * (style in ("bert", "xlnet")), "attention_mask"]
     special = dict(zip(("bos_token", "pad_token", "eos_token", "unk_token"), _SPECIAL, strict=True))
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(_trained(style)),
+        tokenizer_object=Tokenizer.from_str(_trained(style, words)),
         model_input_names=names,
         **special | options,
     )
 
 
-def save(folder, architecture, loader="AutoModel", change=None, tokens=None, **config):
+def save(folder, architecture, loader="AutoModel", change=None, tokens=None, style=None, **config):
     """`change` may alter the model and sees its tokenizer. `tokens` are the tokenizer's options."""
-    style, own = ARCHITECTURES[architecture]
-    made = tokenizer(style, **tokens or {})
+    usual, own = ARCHITECTURES[architecture]
+    made = tokenizer(style or usual, **tokens or {})
     ids = {"vocab_size": len(made), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(architecture, **_SIZES | ids | own | config)
@@ -95,4 +96,21 @@ def save(folder, architecture, loader="AutoModel", change=None, tokens=None, **c
             change(model, made)
     for part in (model, made):
         part.save_pretrained(folder)
+    return str(folder)
+
+
+def save_vision(folder, architecture, loader="AutoModel"):
+    """A model of images. CLIP and SigLIP also have a text tower, and a tokenizer."""
+    sizes = _SIZES | {"intermediate_size": 32}
+    config = sizes | {"image_size": 16, "patch_size": 8}
+    if architecture in ("clip", "siglip"):
+        made = tokenizer("roberta", model_max_length=24)
+        made.save_pretrained(folder)
+        ids = {"vocab_size": len(made), "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+        text = sizes | ids | {"max_position_embeddings": 24}
+        config = {"vision_config": config, "text_config": text}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(architecture, **config)
+    getattr(transformers, loader).from_config(config).save_pretrained(folder)
+    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
     return str(folder)

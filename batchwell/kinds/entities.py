@@ -18,7 +18,9 @@ from batchwell.kinds.hf.windows import Windows
 from batchwell.kinds.hf.words import Word
 
 _OUTSIDE = "O"
-_WINDOW_IF_NO_LIMIT = 512
+_LONGEST_IF_NO_LIMIT = 512
+# For a text that does not fit. Models learn from short texts, and miss names in longer windows.
+_WINDOW = 256
 
 
 class EntityParams(msgspec.Struct, frozen=True):
@@ -58,17 +60,14 @@ class EntityFinder(Encoder[EntityParams]):
         self._tags = [_Tag.of(name) for _, name in sorted(model.config.id2label.items())]
         self._is_outside = np.array([tag.label == _OUTSIDE for tag in self._tags])
         has_limit = tokenizer.limit < pretrained.NO_LIMIT
-        self._window = tokenizer.limit if has_limit else _WINDOW_IF_NO_LIMIT
+        self._longest = tokenizer.limit if has_limit else _LONGEST_IF_NO_LIMIT
         self._padding, probes = tokenizer.padding, tokenizer.encode([*PROBES[1:], self.example])
         self._choose_forward(model, probes, precision.LOGITS)
         tokenizer.stop_truncating()
 
     def prepare(self, batch: Any, **params: Any) -> list[_Text]:
         texts = list(map(pretrained.text, pretrained.rows_of(batch, "texts")))
-        return [
-            _Text(text, words.of(text, encoding, self._rust), Windows(encoding, self._window))
-            for text, encoding in zip(texts, self._rust.encode_batch(texts), strict=True)
-        ]
+        return list(map(self._text, texts, self._rust.encode_batch(texts)))
 
     def cost(self, row: Any) -> int:
         return sum(map(len, row.windows.tokens))
@@ -79,6 +78,10 @@ class EntityFinder(Encoder[EntityParams]):
     def predict(self, batch: list[_Text], **params: Any) -> Any:
         logits = iter(self._each_output([each for row in batch for each in row.windows.tokens]))
         return [self._entities(row, list(islice(logits, len(row.windows.tokens)))) for row in batch]
+
+    def _text(self, text: str, encoding: Any) -> _Text:
+        size = self._longest if len(encoding) <= self._longest else min(self._longest, _WINDOW)
+        return _Text(text, words.of(text, encoding, self._rust), Windows(encoding, size))
 
     def _entities(self, row: _Text, logits: list[Tensor]) -> list[dict[str, Any]]:
         """A word has its first token's label, and an entity the mean of its words' scores."""

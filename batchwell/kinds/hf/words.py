@@ -17,26 +17,27 @@ def of(text: str, encoding: Any, tokenizer: Any) -> list[Word]:
     """Only WordPiece knows its words. Other tokenizers join them to spaces or punctuation."""
     knows_words = isinstance(tokenizer.model, WordPiece)
     words: list[Word] = []
-    last_id = None
-    for place, (id, (start, end)) in enumerate(
-        zip(encoding.word_ids, encoding.offsets, strict=True)
-    ):
+    ids, space = encoding.word_ids, None
+    for place, (start, end) in enumerate(encoding.offsets):
         piece = text[start:end]
-        if id is None or not (bare := piece.strip()):
+        if ids[place] is None or not (bare := piece.strip()):
+            space = place if piece in ("", " ") else None
             continue
         start += piece.index(bare)
+        is_same_id = place > 0 and ids[place] == ids[place - 1]
         first, begun, ended = words[-1] if words else (0, 0, -1)
         if knows_words:
-            continues = id == last_id
+            continues = is_same_id and bool(words)
         else:  # The bytes of one character may be several tokens, which then overlap.
             continues = start < ended or (
                 start == ended and _is_in_word(text[start - 1]) and _is_in_word(text[start])
             )
-        if continues:
-            words[-1] = first, begun, start + len(bare)
+        if not continues:
+            # A rare word's space is a token of its own, and training puts the word's label on it.
+            has_space = space == place - 1 and is_same_id and not piece[0].isspace()
+            words.append((place - has_space, start, start + len(bare)))
         else:
-            words.append((place, start, start + len(bare)))
-        last_id = id
+            words[-1] = first, begun, start + len(bare)
     return words
 
 
