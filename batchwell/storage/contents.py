@@ -4,11 +4,14 @@ import errno
 import io
 from pathlib import PurePosixPath
 
+from batchwell.data import recordings
 from batchwell.errors import InputError, LimitError, StorageError
 from batchwell.storage import text
 from batchwell.storage.places import Place
 
 MAX_BYTES = 2**28
+# An hour's WAV has 635 MB. Unlike a text or an image, it is never decoded whole.
+MAX_RECORDING_BYTES = 3 * 2**29
 TEXT_SUFFIXES = {".txt", ".text", ".md", ".rst", ".html", ".htm", ".xml", ".json", ".csv", ".py"}
 
 _LASTING = (FileNotFoundError, PermissionError, ValueError)
@@ -25,10 +28,9 @@ def read(place: Place, encoding: str | None) -> str | bytes:
         info = place.info()
         if info is None or info["type"] != "file":
             raise InputError(f"There is no file {place}.")
-        if (info["size"] or 0) > MAX_BYTES:
-            raise LimitError(
-                f"{place} has {info['size']:,} bytes, and a row may have {MAX_BYTES:,}."
-            )
+        is_recording = PurePosixPath(place.path).suffix.lower() in recordings.SUFFIXES
+        if (info["size"] or 0) > (most := MAX_RECORDING_BYTES if is_recording else MAX_BYTES):
+            raise LimitError(f"{place} has {info['size']:,} bytes, and a row may have {most:,}.")
         data = place.read()
     except StorageError as error:
         cause = error.__cause__

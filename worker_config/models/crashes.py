@@ -37,6 +37,8 @@ class OpenCalls:
         self._heard = time.monotonic()
 
     def begin(self, call: Began) -> None:
+        """A long call that is getting on begins again, and is then the newest."""
+        self._open.pop(call.number, None)
         self._open[call.number] = (time.monotonic(), call)
 
     def end(self, number: int) -> Began:

@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from batchwell.config.roots import Roots, is_local
+from batchwell.data import recordings
 from batchwell.data.wire import FileName
 from batchwell.errors import InputError
+from batchwell.files.input.readers.formats import suffix_of
 from batchwell.files.plan import Plan
 from batchwell.storage import contents
 from batchwell.storage.places import Place
@@ -19,9 +21,12 @@ class FileRows:
     def __init__(self, folder: Place, plan: Plan, roots: Roots | None) -> None:
         self._folder, self._plan, self._roots = folder, plan, roots
         self._readers = ThreadPoolExecutor(AT_ONCE)
+        self.at_once = 1
+        """How many to load next. Recordings go one at a time, as each may fill a section."""
 
     def load(self, paths: list[Any]) -> list[_Row]:
         """A row for each path. A file that cannot be read has its error in its place."""
+        self.at_once = 1 if suffix_of(str(paths[-1])) in recordings.SUFFIXES else AT_ONCE
         is_remote = not self._folder.is_local or not all(is_local(str(path)) for path in paths)
         is_slow = is_remote and not self._plan.by_reference
         return list(self._readers.map(self._row, paths) if is_slow else map(self._row, paths))

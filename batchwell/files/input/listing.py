@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from batchwell.config.roots import Roots
-from batchwell.data import pictures
+from batchwell.data import pictures, recordings
 from batchwell.errors import InputError
 from batchwell.files.input import saved_datasets
 from batchwell.files.input.readers.formats import TABLES, suffix_of
@@ -121,13 +121,15 @@ class Listing:
         if self._plan.format:
             return self._plan.format == "files"
         suffixes = {suffix_of(entry.path) for entry in entries}
-        return _are_pictures(entries) or not (self.is_one_file or suffixes & TABLES.keys())
+        is_media = _are_recordings(entries) or _are_pictures(entries)
+        return is_media or not (self.is_one_file or suffixes & TABLES.keys())
 
     def _of_one_kind(self, entries: list[Entry], note: Callable[[str], None]) -> list[Entry]:
-        """Keep the images, or else the tables, or else the texts. The rest are labels or notes."""
+        """Keep the first kind of file that the input has. The rest are labels or notes."""
         if self._plan.format or self.is_one_file:
             return entries
         kinds = {
+            "recordings": recordings.SUFFIXES if _are_recordings(entries) else set(),
             "images": pictures.SUFFIXES if _are_pictures(entries) else set(),
             "tables": set(TABLES),
             "texts": contents.TEXT_SUFFIXES,
@@ -149,6 +151,17 @@ class Listing:
                 note("Each file is one row. For a row on each line, give --format lines.")
             return [entry for entry in entries if suffix_of(entry.path) in suffixes]
         return entries
+
+
+def _are_recordings(entries: list[Entry]) -> bool:
+    """A few may come with an album's cover or a transcript each, and many photos with a video."""
+    found = [entry.path for entry in entries if suffix_of(entry.path) in recordings.SUFFIXES]
+    stems = {path.rpartition(".")[0] for path in found}
+    others = [entry.path for entry in entries if entry.path.rpartition(".")[0] not in stems]
+    images = sum(suffix_of(entry.path) in pictures.SUFFIXES for entry in entries)
+    tables = sum(suffix_of(path) in TABLES for path in others)
+    texts = sum(suffix_of(path) in contents.TEXT_SUFFIXES for path in others)
+    return len(found) > max(images, tables) and len(found) >= texts
 
 
 def _are_pictures(entries: list[Entry]) -> bool:

@@ -1,0 +1,1 @@
+"""Decodes recordings, cuts them into windows, and runs Whisper on those."""
