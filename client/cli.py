@@ -70,6 +70,11 @@ def _port_option(help: str) -> typer.models.OptionInfo:
 
 @cli.command()
 def up(
+    model: Annotated[
+        str | None,
+        typer.Option(help="Serve this alone: a configured name, hub id, folder or module:Class."),
+    ] = None,
+    kind: terminal.Kind = None,
     queue: Annotated[
         list[str] | None,
         typer.Option("--queue", "-Q", help="Start a worker for each of these, not for each GPU."),
@@ -96,7 +101,8 @@ def up(
     port = _port(port, serve.PORT) if gateway else None
     queues = [name for names in queue or () for name in names.split(",")]
     terminal.stop_as_by_ctrl_c()
-    with suppress(KeyboardInterrupt), LocalCluster(url, queues, redis_port, flower_port) as cluster:
+    cluster = LocalCluster(url, queues, redis_port, flower_port, model, kind)
+    with suppress(KeyboardInterrupt), cluster:
         console.print(f"Ready: {', '.join(cluster.queues)} on {Address.parse(cluster.url)}")
         if not url and cluster.url != DEFAULT_URL:
             console.print(f"Callers need: export BATCHWELL_REDIS_URL={cluster.url}")

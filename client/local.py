@@ -35,6 +35,7 @@ class LocalCluster:
         redis_port: int = 0,
         flower_port: int | None = None,
         model: str | None = None,
+        kind: str | None = None,
         profiles: Sequence[Profile] = (),
     ) -> None:
         """With `model`, a name, a hub id or a folder, the workers load that one alone.

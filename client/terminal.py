@@ -10,11 +10,15 @@ import typer
 from rich.console import Console
 from rich.table import Column, Table
 
+from batchwell.config.settings import KINDS
 from batchwell.errors import InputError
 
 INTERRUPTED = 130
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
+Kind = Annotated[
+    str | None, typer.Option(help=f"Where the model's files do not say: {', '.join(KINDS)}.")
+]
 
 
 def console(stderr: bool = False) -> Console:

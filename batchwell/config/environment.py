@@ -10,7 +10,11 @@ _PREFIX = "BATCHWELL_"
 _NAMES = ("API_KEY", "CACHE", "CONFIG", "DEVICE", "MODEL_KEY", "MODEL_KEY_FILE", "REDIS_URL")
 
 ONLY_MODEL = "_BATCHWELL_ONLY_MODEL"
-"""How `batchwell run` tells its private workers what to load. It is not for users."""
+ONLY_KIND = "_BATCHWELL_ONLY_KIND"
+"""How a private cluster tells its workers what to load. They are not for users."""
+
+IMPORT_PATH = "_BATCHWELL_IMPORT_PATH"
+"""Where the program that started a private cluster finds modules, and so may its predictor."""
 
 PROFILES = "_BATCHWELL_PROFILES"
 """How `batchwell simulate` tells its workers to be simulated: the profiles, in JSON."""

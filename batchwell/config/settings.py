@@ -48,6 +48,8 @@ _ONLY_FOR: dict[str, Container[str | None]] = {
     "output": {PIPELINE},
 }
 
+_CLASS = re.compile(r"[\w.]+:(\w+)")
+
 _Positive = Annotated[int, Meta(gt=0)]
 _T = TypeVar("_T", bound=Struct)
 
@@ -71,12 +73,24 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     timeout_s: Annotated[float, Meta(gt=0)] = 300
 
     def __post_init__(self) -> None:
-        if (self.kind is None) == (self.predictor is None):
-            raise ValueError('set either kind = "embed" or predictor = "module:Class"')
+        if self.kind and self.predictor:
+            raise ValueError("set either kind or predictor, as your own predictor has no kind")
+        if not (self.kind or self.predictor or self.source):
+            raise ValueError('set a source, or either kind = "embed" or predictor = "module:Class"')
         if self.kind not in (None, *(kinds := [*KINDS, PIPELINE])):
             raise ValueError(f"unknown kind {self.kind!r}. {suggest(self.kind or '', kinds)}")
-        if self.predictor and not re.fullmatch(r"[\w.]+:\w+", self.predictor):
+        if self.predictor and not _CLASS.fullmatch(self.predictor):
             raise ValueError(f'predictor must look like "module:Class", not {self.predictor!r}')
+        if (self.gpu_min_rows or 0) > (most := self.chunk_rows or MOST_QUERY_ROWS):
+            raise ValueError(f"gpu_min_rows is above chunk_rows, and over {most} rows make a job")
+        if self.kind or self.predictor:  # Otherwise this waits until its files have told its kind.
+            self._require_fit_for_kind()
+
+    def of_kind(self, kind: str, where: str) -> "ModelSettings":
+        """These settings, checked for that kind. `where` opens an error's message."""
+        return _convert(msgspec.structs.asdict(self) | {"kind": kind}, ModelSettings, where)
+
+    def _require_fit_for_kind(self) -> None:
         for name, takers in _ONLY_FOR.items():
             if getattr(self, name) and self.kind not in takers:
                 what = f"kind {self.kind!r}" if self.kind else "a predictor, which takes options"
@@ -85,8 +99,6 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             raise ValueError(f"int8 is only for the kinds {', '.join(_HAVE_INT8)}")
         if isinstance(self.source, list) and self.kind != "generate":
             raise ValueError('only kind = "generate" takes a list of sources')
-        if (self.gpu_min_rows or 0) > (most := self.chunk_rows or MOST_QUERY_ROWS):
-            raise ValueError(f"gpu_min_rows is above chunk_rows, and over {most} rows make a job")
         if self.kind == PIPELINE and self.split:
             raise ValueError("a pipeline is not routed by size, but each of its steps may be")
         if self.kind == PIPELINE:
@@ -144,20 +156,29 @@ class Settings(Terms, frozen=True, kw_only=True):
     def terms(self) -> Terms:
         return Terms(**{name: getattr(self, name) for name in Terms.__struct_fields__})
 
-    def only(self, model: str) -> "Settings":
-        """These settings with one model: a configured one, or else a hub id or a folder."""
+    def only(self, model: str, kind: str | None = None) -> "Settings":
+        """These settings with one model: a configured one, module:Class, a folder or a hub id."""
         if model in self.models:
-            names = [model]
-            for name in names:
-                names += self.models[name].members
-            return replace(self, models={n: self.models[n] for n in names}, default_model=model)
-        folder = Path(model).expanduser()
-        if not folder.exists() and difflib.get_close_matches(model, self.models, cutoff=0.8):
-            raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.models)}")
-        source = str(folder.resolve()) if folder.exists() or model.startswith(".") else model
-        name = re.sub(r"[^\w.-]", "-", Path(source).name)
-        models = {name: ModelSettings(kind="embed", source=source)}
+            name, names = model, [model]
+            for each in names:
+                names += self.models[each].members
+            models = {each: self.models[each] for each in names}
+        else:
+            name, found = self._unconfigured(model)
+            models = {name: found}
+        if kind:
+            models[name] = models[name].of_kind(kind, model)
         return replace(self, models=models, default_model=name)
+
+    def _unconfigured(self, model: str) -> tuple[str, ModelSettings]:
+        path = Path(model).expanduser()
+        if not path.exists():
+            if named := _CLASS.fullmatch(model.replace(".py:", ":")):
+                return named[1], ModelSettings(predictor=named[0])
+            if difflib.get_close_matches(model, self.models, cutoff=0.8):
+                raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.models)}")
+        source = str(path.resolve()) if path.exists() or model.startswith(".") else model
+        return re.sub(r"[^\w.-]", "-", Path(source).name), ModelSettings(source=source)
 
 
 def config_path() -> Path | None:

@@ -10,7 +10,8 @@ from batchwell.config.settings import ModelSettings
 from batchwell.data.choice import Choice
 from batchwell.errors import InputError, ModelLoadError, suggest
 from batchwell.predictor import Predictor
-from batchwell.weights import sources
+from batchwell.system import stages
+from batchwell.weights import detection, sources
 
 P = TypeVar("P", bound=msgspec.Struct)
 
@@ -21,6 +22,8 @@ class Kind(Predictor, Generic[P]):
     Params: type[P]
     default_source: ClassVar[str | None] = None
     choice: Choice | None = None
+    fetched: list[sources.Fetched] | None = None
+    """Its sources, if they have been fetched already to tell its kind."""
     warming: ClassVar[dict[str, Any]] = {}
     """The parameters with which the example is run to warm the model up."""
     budget_scale = 1
@@ -39,7 +42,11 @@ class Kind(Predictor, Generic[P]):
 
     def fetch(self) -> list[Path]:
         names = self.settings.sources or [self.default_source or ""]
-        found = [sources.load(n, self._base, self.settings.trust_remote_code) for n in names]
+        with_code = self.settings.trust_remote_code
+        found = self.fetched or [sources.load(name, self._base, with_code) for name in names]
+        for each in found:
+            detection.require(str(self.settings.kind), each.path)
+        stages.announce("Loading")
         self.revision = "+".join(each.revision for each in found)
         return [each.path for each in found]
 

@@ -10,7 +10,8 @@ import traceback
 from batchwell.errors import BatchwellError
 from batchwell.runtime.engine import Engine
 from batchwell.runtime.model import LoadedModel, describe
-from batchwell.runtime.protocol import Credit, Drain, Drop, Load, LoadFailed, Pipe, Run
+from batchwell.runtime.protocol import Credit, Drain, Drop, Load, LoadFailed, Loading, Pipe, Run
+from batchwell.system import stages
 from batchwell.system.processes import die_with_parent, exit_now, reuse_freed_memory
 from batchwell.system.threads import Essential
 
@@ -25,7 +26,8 @@ def main() -> None:
     load, _ = pipe.receive()
     assert isinstance(load, Load)
     try:
-        model = _loaded(load)
+        with stages.listening(lambda stage: pipe.send(Loading(stage))):
+            model = _loaded(load)
     except BaseException as error:
         if not isinstance(error, BatchwellError):
             traceback.print_exc()

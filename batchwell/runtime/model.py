@@ -3,7 +3,6 @@
 import hashlib
 import inspect
 import os
-import pkgutil
 import sys
 import traceback
 from collections.abc import Callable, Generator
@@ -15,13 +14,13 @@ import msgspec
 import numpy as np
 
 from batchwell.config.roots import Roots
-from batchwell.config.settings import KINDS
 from batchwell.data import batches, failures, tensors, wire
 from batchwell.data.batches import Batch
 from batchwell.data.choice import Choice
 from batchwell.data.signature import Sketch
-from batchwell.errors import BatchwellError, InputError, ModelLoadError, PredictorError, suggest
+from batchwell.errors import BatchwellError, InputError, PredictorError, suggest
 from batchwell.predictor import Predictor
+from batchwell.runtime.construction import construct
 from batchwell.runtime.cores import Cores
 from batchwell.runtime.protocol import Load, Ready
 from batchwell.runtime.references import References
@@ -43,16 +42,13 @@ class OutputError(PredictorError):
 class LoadedModel:
     def __init__(self, load: Load) -> None:
         self.name = load.model
-        self._predictor = predictor = _construct(load)
-        sourced = None
+        predictor, self.kind = construct(load.settings, Path(load.folder))
+        self._predictor, sourced = predictor, None
         if load.settings.predictor and load.settings.sources:
             predictor.source, sourced = sources.load(load.settings.sources[0], Path(load.folder))
         predictor.load(load.device)
-        self.signature = _of_kind(load, predictor, "signature", None)
-        self._is_kind, self._warming = (
-            bool(load.settings.kind),
-            _of_kind(load, predictor, "warming", {}),
-        )
+        self.signature = self._of_kind("signature", None)
+        self._warming = self._of_kind("warming", {})
         self._sketch: Sketch | None = None
         self._example: bytes | None = None
         stream, check = _own(predictor, "stream"), _own(predictor, "check_params")
@@ -69,16 +65,16 @@ class LoadedModel:
         self._has_prepare = type(predictor).prepare is not Predictor.prepare
         self._predict = _Hook(predictor.predict)
         self._prepare = _Hook(predictor.prepare) if self._has_prepare else _Hook(lambda rows: rows)
-        self.choice: Choice | None = _of_kind(load, predictor, "choice", None)
-        self.cores = Cores(_of_kind(load, predictor, "overlaps", False), load.device == "cpu")
+        self.choice: Choice | None = self._of_kind("choice", None)
+        self.cores = Cores(self._of_kind("overlaps", False), load.device == "cpu")
         tokens = _CPU_TOKENS if load.device == "cpu" else _GPU_TOKENS
-        tokens *= _of_kind(load, predictor, "budget_scale", 1)
+        tokens *= self._of_kind("budget_scale", 1)
         tokens = (self.choice and self.choice.batch_tokens) or tokens
         rows = load.settings.max_batch_rows or (_ROWS_WITH_COSTS if self._has_costs else _ROWS)
         self.budget = Budget(
             rows,
             load.settings.max_batch_tokens or (tokens if self._has_costs else rows),
-            is_padded=not _of_kind(load, predictor, "is_unpadded", False),
+            is_padded=not self._of_kind("is_unpadded", False),
         )
         if self.choice:
             self.choice = msgspec.structs.replace(self.choice, batch_tokens=self.budget.tokens)
@@ -99,6 +95,7 @@ class LoadedModel:
             shared_rows,
             self._sketch,
             self._example,
+            self.kind,
         )
 
     def warm(self) -> None:
@@ -111,7 +108,7 @@ class LoadedModel:
         if not self._missing(params := self._warming, (self._prepare, self._predict)):
             outputs = self.predict(self.prepare(batches.of_one(example), params)[0], params)
             with suppress(Exception):
-                self._sketch = tensors.sketch(batches.of_one(example), outputs, self._is_kind)
+                self._sketch = tensors.sketch(batches.of_one(example), outputs, bool(self.kind))
 
     def check(self, params: dict[str, Any], is_stream: bool = False) -> None:
         hooks = (self._prepare, self._stream if is_stream else self._predict)
@@ -165,6 +162,10 @@ class LoadedModel:
         finally:
             getattr(pieces, "close", lambda: None)()
 
+    def _of_kind(self, name: str, default: Any) -> Any:
+        """An attribute of a built-in kind. In a user's predictor the name may mean anything."""
+        return getattr(self._predictor, name, default) if self.kind else default
+
     def _missing(self, params: dict[str, Any], hooks: tuple["_Hook", "_Hook"]) -> list[str]:
         return sorted({name for hook in hooks for name in hook.required} - params.keys())
 
@@ -199,37 +200,11 @@ class _Hook:
         return self._method(*positional, **{k: v for k, v in params.items() if self.takes(k)})
 
 
-def _of_kind(load: Load, predictor: Predictor, name: str, default: Any) -> Any:
-    """An attribute of a built-in kind. In a user's predictor the same name may mean anything."""
-    return getattr(predictor, name, default) if load.settings.kind else default
-
-
 def _own(predictor: Predictor, name: str) -> Callable[..., Any] | None:
     """Its class's own method. An attribute, such as a CUDA `stream`, may have the same name."""
     method = getattr(type(predictor), name)
     is_own = inspect.isfunction(method) and method is not getattr(Predictor, name)
     return method.__get__(predictor) if is_own else None
-
-
-def _construct(load: Load) -> Predictor:
-    settings = load.settings
-    if settings.kind is not None:
-        kind = pkgutil.resolve_name(KINDS[settings.kind])
-        return kind(settings, Path(load.folder), **settings.options)
-    assert settings.predictor is not None
-    folders = list(dict.fromkeys([load.folder, os.fspath(Path.cwd())]))
-    sys.path[:0] = folders
-    try:
-        found = pkgutil.resolve_name(settings.predictor)
-    except ModuleNotFoundError as error:
-        if not settings.predictor.startswith((f"{error.name}:", f"{error.name}.")):
-            raise
-        raise ModelLoadError(
-            f"There is no module {error.name!r} in {' or '.join(folders)}, nor an installed one."
-        ) from None
-    if not (isinstance(found, type) and issubclass(found, Predictor)):
-        raise ModelLoadError(f"{settings.predictor} must be a subclass of batchwell.Predictor.")
-    return found(**settings.options)
 
 
 def _revision(predictor: Predictor, options: dict[str, Any]) -> str:

@@ -77,6 +77,11 @@ class Ready(_Message, frozen=True):
     sketch: Sketch | None = None
     example: bytes | None = None
     """The predictor's example row, as an encoded batch."""
+    kind: str | None = None
+
+
+class Loading(_Message, frozen=True):
+    stage: str
 
 
 class LoadFailed(_Message, frozen=True):
@@ -147,7 +152,7 @@ class Failed(_Message, frozen=True):
 
 
 Message = (Load | Run | Drop | Credit | Drain) | (
-    Ready | LoadFailed | Began | Ended | Broke | Shrunk | Piece | Done | Returned | Failed
+    Loading | Ready | LoadFailed | Began | Ended | Broke | Shrunk | Piece | Done | Returned | Failed
 )
 
 _SMALL_BYTES = 2**15

@@ -86,6 +86,8 @@ class ServedModel(msgspec.Struct, kw_only=True):
     usage: Usage | None = None
     split: Split | None = None
     takes_pieces: bool = False
+    stage: str | None = None
+    """What it is doing, while it loads."""
 
 
 class Memory(msgspec.Struct):

@@ -3,10 +3,14 @@
 import glob
 import logging
 import re
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
+
+from batchwell.system import stages
 
 logger = logging.getLogger("batchwell")
 
@@ -16,11 +20,13 @@ ID = re.compile(rf"{_NAME}(/{_NAME})?(@{_NAME}(/{_NAME})*)?")
 
 _TOKENIZERS = ["*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken"]
 _TEMPLATES = "*.jinja"
+_CARD = "README.md"
 _FILES = ["*.json", "*.safetensors", *_TOKENIZERS]
 _OLD_WEIGHTS = "*pytorch_model*.bin"
 # The name of a module's weights as safetensors, and their name as a .bin file.
 _OLD_NAMES = {"model": "pytorch_model", "diffusion_pytorch_model": "diffusion_pytorch_model"}
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*"]
+_ANNOUNCE_EVERY_S = 1.0
 
 
 def download(id: str, with_code: bool) -> Path:
@@ -39,11 +45,22 @@ def download(id: str, with_code: bool) -> Path:
     return folder
 
 
+def card_task(folder: Path, id: str | None) -> str | None:
+    """A card is only a hint, so one that is missing, out of reach or malformed names no task."""
+    from huggingface_hub import hf_hub_download, metadata_load
+
+    with suppress(Exception):
+        if id and ID.fullmatch(id) and not (folder / _CARD).exists():
+            hf_hub_download(id.partition("@")[0], _CARD, revision=folder.name)
+        return str((metadata_load(folder / _CARD) or {})["pipeline_tag"])
+    return None
+
+
 def _download(id: str, wanted: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     repository, _, revision = id.partition("@")
-    snapshot = partial(snapshot_download, repository)
+    snapshot = partial(snapshot_download, repository, tqdm_class=_announcer())
     folder = Path(
         snapshot(revision=revision or None, allow_patterns=wanted, ignore_patterns=_OTHER_RUNTIMES)
     )
@@ -54,6 +71,26 @@ def _download(id: str, wanted: list[str]) -> Path:
         ignore_patterns=[*_OTHER_RUNTIMES, *_superseded(folder)],
     )
     return folder
+
+
+def _announcer() -> Any:
+    """A progress bar that draws nothing, and announces how many bytes have come."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Announcer(tqdm):
+        said_at = float("-inf")
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+            self.counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self.counts_bytes and time.monotonic() - self.said_at > _ANNOUNCE_EVERY_S:
+                self.said_at = time.monotonic()
+                stages.announce(f"Downloading: {self.n / 1e6:,.0f} MB so far")
+
+    return Announcer
 
 
 def _superseded(folder: Path) -> Iterator[str]:

@@ -39,6 +39,12 @@ def fetch(source: str, base: Path, with_code: bool = False) -> Path:
         ) from None
 
 
+def task(source: str, fetched: Fetched) -> str | None:
+    """The task that the model's card names."""
+    is_from_hub = fetched.revision == fetched.path.name
+    return hub.card_task(fetched.path, source if is_from_hub else None)
+
+
 def local(source: str, base: Path) -> Path:
     return base / Path(source).expanduser()
 

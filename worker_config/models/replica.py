@@ -55,6 +55,8 @@ class Replica:
         self._pieces: dict[int, queue.SimpleQueue[Buffer | None]] = {}
         self.loaded = protocol.Ready(None, "", False, None)
         """What the process said of its model."""
+        self.stage: str | None = None
+        """What it is doing, while it loads."""
         self.load_error: ModelLoadError | None = None
         self.restarts = 0
         # The child dies with the thread that started it, so one thread does all the starting.
@@ -213,9 +215,12 @@ class Replica:
                 raise calls.fault(cause.splitlines()[0])
             case protocol.Shrunk(tokens):
                 self._remember_budget(tokens)
+            case protocol.Loading(stage):
+                self.stage = stage
+                self._on_change()
             case protocol.Ready():
                 with self._state:
-                    self._pipe, self.loaded = pipe, message
+                    self._pipe, self.loaded, self.stage = pipe, message, None
                     self._pauses = iter(_PAUSES_BETWEEN_LOADS_S)
                     self._state.notify_all()
                 self._on_change()

@@ -104,7 +104,8 @@ class ReplicaSet(Runner):
         with self._lock:
             held_rows = {lane.value: held.total() for lane, held in self._held_rows.items()}
             return ServedModel(
-                kind=self.settings.kind,
+                kind=loaded.kind or self.settings.kind,
+                stage=self._replicas[0].stage,
                 sketch=loaded.sketch,
                 split=self.settings.split,
                 takes_pieces=True,

@@ -61,7 +61,7 @@ class Host:
 
     def read_settings(self) -> settings.Settings:
         found, only = settings.load(self._path), os.environ.get(environment.ONLY_MODEL)
-        return found.only(only) if only else found
+        return found.only(only, os.environ.get(environment.ONLY_KIND)) if only else found
 
     @property
     def runners(self) -> dict[str, Runner]:

@@ -1,0 +1,138 @@
+"""Tells from a model's own files which kinds can run it, and which one its author meant."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from batchwell.errors import ModelLoadError
+
+_BY_SUFFIX = {".onnx": "onnx", ".pt2": "torch", ".pt": "torch", ".pth": "torch", ".ts": "torch"}
+_BY_TASK = {
+    "feature-extraction": "embed",
+    "sentence-similarity": "embed",
+    "text-classification": "classify",
+    "text-ranking": "rerank",
+    "token-classification": "entities",
+    "zero-shot-classification": "zero-shot",
+    "text-generation": "generate",
+    "image-classification": "classify-image",
+    "image-feature-extraction": "embed-image",
+    "automatic-speech-recognition": "transcribe",
+}
+_FOR_TEXT = ("embed", "classify", "rerank", "entities", "zero-shot", "generate")
+_FOR_IMAGES = ("embed-image", "classify-image")
+_GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel)$")
+# sentence-transformers leaves one of these in the config of a cross-encoder.
+_CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
+
+
+class Fit(NamedTuple):
+    what: str
+    """Completes "It is ...", for people."""
+    meant: tuple[str, ...]
+    """The kinds that it may have been made for."""
+    also: tuple[str, ...] = ()
+    """The kinds that are tried if they are asked for by name."""
+
+    @property
+    def advice(self) -> str:
+        if not (kinds := self.meant or self.also):
+            return "No ready-made kind runs it. Serve it with a Predictor of your own."
+        if len(kinds) == 1:
+            return f'Use --kind {kinds[0]}, or kind = "{kinds[0]}" in batchwell.toml.'
+        return f"Choose with --kind, or `kind` in batchwell.toml, from: {', '.join(kinds)}."
+
+
+def choose(path: Path, card_task: Callable[[], str | None]) -> str:
+    """The model's kind. `card_task` may ask the hub, so it is called only to settle a doubt."""
+    fit = fit_of(path)
+    if len(fit.meant) == 1 and fit.meant != ("generate",):
+        return fit.meant[0]
+    # Many embedding models and some rerankers are saved as the language models that they were.
+    if (named := _BY_TASK.get(card_task() or "")) in (*fit.meant, *fit.also):
+        # Rerankers' cards often say text-classification.
+        if not (named == "classify" and "rerank" in fit.meant):
+            return str(named)
+    elif fit.meant == ("generate",) and named != "rerank":
+        return "generate"
+    if fit.meant == ("generate",):
+        fit = Fit(f"{fit.what} that ranks texts", (), ("generate", *fit.also))
+    raise ModelLoadError(f"Its files do not say which kind it is: it is {fit.what}. {fit.advice}")
+
+
+def require(kind: str, path: Path) -> None:
+    """A head that was trained for another task may well load, and its answers mean nothing."""
+    if kind in (*_FOR_TEXT, *_FOR_IMAGES, "transcribe") and (path / "config.json").exists():
+        fit = fit_of(path)
+        if kind not in (*fit.meant, *fit.also):
+            raise ModelLoadError(f'It is {fit.what}, which kind "{kind}" cannot run. {fit.advice}')
+
+
+def fit_of(path: Path) -> Fit:
+    if path.is_file():
+        kind = _BY_SUFFIX.get(path.suffix.lower())
+        return Fit("a single file", (kind,) if kind else ("torch", "onnx"))
+    config, has_modules = _read(path / "config.json"), (path / "modules.json").exists()
+    if not (config or has_modules):
+        raise ModelLoadError(f"{path} holds no model: it has no modules.json or config.json.")
+    fit = _by_architecture(config)
+    saved_as = _read(path / "config_sentence_transformers.json").get("model_type")
+    if has_modules and saved_as != "CrossEncoder" and "embed" in (*fit.meant, *fit.also):
+        return Fit("a sentence-transformers model", ("embed",), (*fit.meant, *fit.also))
+    if "rerank" in fit.meant and (has_modules or _CROSS_ENCODER_KEYS & config.keys()):
+        return Fit("a cross-encoder", ("rerank",), (*fit.meant, *fit.also))
+    return fit
+
+
+def _by_architecture(config: dict[str, Any]) -> Fit:
+    name = (config.get("architectures") or [""])[0]
+    what = f"a {name or config.get('model_type', 'transformers')}{'' if name else ' model'}"
+    if config.get("model_type") == "whisper":
+        return Fit(what, () if "Classification" in name else ("transcribe",))
+    if config.keys() & {"num_mel_bins", "conv_kernel"} and "state_size" not in config:
+        return Fit(f"{what}, for sound", ())
+    if "ForImageClassification" in name:
+        return Fit(what, ("classify-image",), ("embed-image",))
+    if "pretrained_cfg" in config:  # timm's, which name no architecture of transformers.
+        return Fit("a timm model", _FOR_IMAGES)
+    is_for_images = config.keys() & {"num_channels", "vision_config", "image_size", "encoder"}
+    if is_for_images and "vocab_size" not in config and not _GENERATES.search(name):
+        is_bare = re.search(r"(?<!Decoder)Model(WithProjection)?$|ForPreTraining$|^$", name)
+        has_own_code = "auto_map" in config  # It may take text too.
+        also = (*_FOR_IMAGES, *_FOR_TEXT * has_own_code) if is_bare else ()
+        return Fit(f"{what}, for images", ("embed-image",) if is_bare else (), also)
+    return _for_text(config, name, what)
+
+
+def _for_text(config: dict[str, Any], name: str, what: str) -> Fit:
+    if name.endswith("ForSequenceClassification"):
+        labels = [str(label).lower() for label in config.get("id2label", {}).values()]
+        also = ("classify", "rerank", "zero-shot", "embed")
+        if len(labels) == 1:
+            return Fit(f"{what} with one score", ("rerank", "classify"), also)
+        if any(label.startswith("entail") for label in labels):
+            return Fit(f"{what} for entailment", ("zero-shot", "classify"), also)
+        return Fit(what, ("classify",), also)
+    if name.endswith("ForTokenClassification"):
+        return Fit(what, ("entities",), ("embed",))
+    if _GENERATES.search(name) and config.get("is_causal", True):
+        return Fit(what, ("generate",), ("embed",))
+    if name.endswith(("ForMaskedLM", "ForPreTraining")):
+        return Fit(what, ("embed",))
+    if name.endswith(("ForQuestionAnswering", "ForMultipleChoice")):
+        return Fit(f"{what}, and no kind runs that head", (), ("embed",))
+    # It names no head that is known here, so whether its weights suffice is found by loading them.
+    is_bare = not re.search(r"For[A-Z]", name)
+    return Fit(what, ("embed",) if is_bare or _GENERATES.search(name) else (), _FOR_TEXT)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise ModelLoadError(f"{path} is not valid JSON: {error}.") from None
+    return found if isinstance(found, dict) else {}

@@ -1,0 +1,113 @@
+"""Telling a model's kind from its files."""
+
+import json
+
+import pytest
+
+from batchwell import ConfigError, ModelLoadError
+from batchwell.config import settings
+from batchwell.weights import detection, hub
+
+TEXT, IMAGE = {"vocab_size": 9}, {"num_channels": 3}
+ONE = TEXT | {"id2label": {"0": "LABEL_0"}}
+NLI = TEXT | {"id2label": {"0": "contradiction", "1": "neutral", "2": "ENTAILMENT"}}
+WHISPER = TEXT | {"model_type": "whisper", "num_mel_bins": 80}
+
+
+def saved(folder, architecture, config, task=None, **files):
+    files["config"] = config | {"architectures": [architecture]}
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    if task:
+        (folder / "README.md").write_text(f"---\npipeline_tag: {task}\n---\nA model.")
+    return folder
+
+
+def kind(folder):
+    return detection.choose(folder, lambda: hub.card_task(folder, None))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "task", "expected"),
+    [
+        ("BertModel", TEXT, None, "embed"),
+        ("BertForMaskedLM", TEXT, "fill-mask", "embed"),
+        ("BertForSequenceClassification", TEXT, None, "classify"),
+        ("BertForSequenceClassification", TEXT, "feature-extraction", "classify"),
+        ("BertForSequenceClassification", ONE, "text-ranking", "rerank"),
+        ("BertForSequenceClassification", ONE | {"sentence_transformers": {}}, None, "rerank"),
+        ("BartForSequenceClassification", NLI, "zero-shot-classification", "zero-shot"),
+        ("BartForSequenceClassification", NLI, "text-classification", "classify"),
+        ("BertForTokenClassification", TEXT, None, "entities"),
+        ("GPT2LMHeadModel", TEXT, None, "generate"),
+        ("MarianMTModel", TEXT, "translation", "generate"),
+        ("Qwen3ForCausalLM", TEXT, "feature-extraction", "embed"),
+        ("Gemma3ForConditionalGeneration", {"vision_config": {}}, None, "generate"),
+        ("MambaForCausalLM", TEXT | {"conv_kernel": 4, "state_size": 16}, None, "generate"),
+        ("ViTForImageClassification", IMAGE, None, "classify-image"),
+        ("Dinov2Model", IMAGE, None, "embed-image"),
+        ("CLIPModel", {"vision_config": {}}, "zero-shot-image-classification", "embed-image"),
+        ("CLIPTextModel", TEXT, None, "embed"),
+        ("WhisperForConditionalGeneration", WHISPER, None, "transcribe"),
+    ],
+)
+def test_the_files_tell_the_kind(tmp_path, architecture, config, task, expected):
+    assert kind(saved(tmp_path, architecture, config, task)) == expected
+    detection.require(expected, tmp_path)
+
+
+def test_sentence_transformers_modules_overrule_the_head(tmp_path):
+    assert kind(saved(tmp_path, "BertForSequenceClassification", ONE, modules=[])) == "embed"
+    (tmp_path / "config_sentence_transformers.json").write_text('{"model_type": "CrossEncoder"}')
+    assert kind(tmp_path) == "rerank"
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "task", "message"),
+    [
+        ("BertForSequenceClassification", ONE, None, "from: rerank, classify"),
+        ("BertForSequenceClassification", ONE, "text-classification", "from: rerank, classify"),
+        ("BertForSequenceClassification", NLI, "[not yaml", "from: zero-shot, classify"),
+        ("Qwen3ForCausalLM", TEXT, "text-ranking", "ranks texts"),
+        ("BertForQuestionAnswering", TEXT, "question-answering", "--kind embed"),
+        ("DetrForObjectDetection", IMAGE, None, "a Predictor of your own"),
+        ("Wav2Vec2ForCTC", TEXT | {"conv_kernel": []}, "automatic-speech-recognition", "your own"),
+    ],
+)
+def test_a_doubt_is_left_to_the_user(tmp_path, architecture, config, task, message):
+    with pytest.raises(ModelLoadError, match=message):
+        kind(saved(tmp_path, architecture, config, task))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "asked", "fits"),
+    [
+        ("BertForTokenClassification", TEXT, "classify", "entities"),
+        ("BertForTokenClassification", ONE, "rerank", "entities"),
+        ("BertForSequenceClassification", TEXT, "entities", "classify"),
+        ("BertForMultipleChoice", TEXT, "rerank", "embed"),
+        ("BertForMaskedLM", TEXT, "generate", "embed"),
+        ("WhisperForConditionalGeneration", WHISPER, "generate", "transcribe"),
+        ("Dinov2Model", IMAGE, "embed", "embed-image"),
+        ("BertModel", TEXT, "embed-image", "embed"),
+    ],
+)
+def test_a_wrong_kind_is_refused_with_the_one_that_fits(
+    tmp_path, architecture, config, asked, fits
+):
+    with pytest.raises(ModelLoadError, match=f'"{asked}" cannot run. Use --kind {fits},'):
+        detection.require(asked, saved(tmp_path, architecture, config))
+
+
+@pytest.mark.parametrize("head", ["SequenceClassification", "QuestionAnswering", "CausalLM"])
+def test_any_encoder_embeds_when_asked(tmp_path, head):
+    assert detection.require("embed", saved(tmp_path, f"BertFor{head}", TEXT)) is None
+
+
+def test_a_model_needs_no_config():
+    only = settings.load(None).only
+    assert only("my.model:Scorer").models["Scorer"].predictor == "my.model:Scorer"
+    assert only("me/tagger").models == {"tagger": settings.ModelSettings(source="me/tagger")}
+    assert only("me/tagger", "classify").models["tagger"].kind == "classify"
+    with pytest.raises(ConfigError, match="Did you mean 'entities'"):
+        only("me/tagger", "entity")
