@@ -79,6 +79,13 @@ def test_a_file_that_is_cut_anywhere_gives_no_row(tmp_path, new):
             next(fragments(saved(tmp_path / "in.arrow", data[:size])))
 
 
+@pytest.mark.parametrize("rows", [["a" * 77, "b"], [[1] * 77, [2]]])
+def test_a_damaged_offset_is_an_error(tmp_path, rows):
+    data = encoded(pa.table({"v": rows})).replace(b"M\0\0\0N", b"M\0\0\x7fN")
+    with pytest.raises(InputError, match="damaged"):
+        read(saved(tmp_path / "in.arrow", data))
+
+
 def test_streams_that_are_joined_are_all_read(tmp_path):
     assert read(saved(tmp_path / "in.arrow", encoded(TABLE) * 2)) == TABLE.to_pylist() * 2
     with pytest.raises(InputError, match="columns differ"):

@@ -27,8 +27,7 @@ class _Splits(msgspec.Struct):
 def with_shards(files: list[Place]) -> list[Place]:
     """The files, with each saved dataset's shards in place of all that its folder holds."""
     paths = {file.path for file in files}
-    if not any(path.endswith(".arrow") for path in paths):
-        return files
+    with_arrow = {posixpath.dirname(path) for path in paths if path.endswith(".arrow")}
     shards: dict[str, list[Place]] = {}
     for file in files:
         folder, name = posixpath.split(file.path)
@@ -40,13 +39,16 @@ def with_shards(files: list[Place]) -> list[Place]:
     for file in files:
         if file.path.startswith(saved):
             found += shards.pop(file.parent.path, [])
-        elif posixpath.basename(file.path) != _INFO:  # A cache of `datasets` has no state.json.
+        # A cache of `datasets` has the description beside its shards, and no state.json.
+        elif not (file.path.endswith(f"/{_INFO}") and file.parent.path in with_arrow):
             found.append(file)
     return found
 
 
 def _shards(state: Place, paths: set[str]) -> list[Place]:
     shards = [state.parent / shard.filename for shard in _load(state, _State).shards]
+    if not shards:
+        raise InputError(f"{state.parent} is a dataset with no rows.")
     for shard in shards:
         if shard.path not in paths or not (shard.info() or {}).get("size"):
             raise InputError(f"{shard} is missing or empty, and {_STATE} lists it as a shard.")

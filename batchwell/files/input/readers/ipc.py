@@ -29,7 +29,7 @@ def read(file: File) -> Iterator[pa.Table]:
         raise InputError("it is not an Arrow file or stream, or Feather of version 2.")
     schema = next(_batches(file.mapped)).schema
     # Counting first also finds a stream that was cut short before any row is run.
-    file.rows = sum(map(len, _batches(file.mapped, included_fields=[0][: len(schema)])))
+    file.rows = sum(map(len, _batches(file.mapped)))
     used = schemas.used_columns(schema, file)
     schemas.note_foreign_types(schemas.foreign_types(map(schema.field, used)), file)
     return schemas.with_indexes(_tables(file.mapped, schema, used), schema, file)
@@ -39,46 +39,51 @@ def _tables(mapped: mmap.mmap, schema: pa.Schema, used: list[str]) -> Iterator[p
     media = _media_columns(schema)
 
     def table_of(rows: pa.RecordBatch) -> pa.Table:
-        table = schemas.table_of(_copy(rows.select(used)), schema)
+        table = schemas.table_of(_copy(rows), schema)
         fields = [f.with_metadata(tables.MEDIA) if f.name in media else f for f in table.schema]
         return pa.table(table.columns, pa.schema(fields))
 
-    size = _PROBE_ROWS
+    nested = [name for name in used if _is_nested(schema.field(name).type)]
+    flat, size = list(set(used) - set(nested)), _PROBE_ROWS
     for batch in _batches(mapped):
         if not batch.schema.equals(schema):
             raise InputError("it holds several streams, and their columns differ.")
-        start = 0
+        # Arrow follows a damaged file's offsets unless it is asked to check them. It checks all
+        # of a nested column for any slice, so that is done once.
+        rows, start = batch.select(used), 0
+        rows.validate()
+        rows.select(nested).validate(full=True)
         while True:
-            yield (table := table_of(batch[start : start + size]))
+            rows[start : start + size].select(flat).validate(full=True)
+            yield (table := table_of(rows[start : start + size]))
             mapped.madvise(mmap.MADV_DONTNEED)
             if (start := start + size) >= len(batch):
                 break
             size = min(FRAGMENT_ROWS, 1 + FRAGMENT_BYTES * size // (1 + table.nbytes))
 
 
-def _batches(mapped: mmap.mmap, **options: list[int]) -> Iterator[pa.RecordBatch]:
+def _batches(mapped: mmap.mmap) -> Iterator[pa.RecordBatch]:
     """The first has no rows, so that a file with none still gives its columns."""
     source = pa.BufferReader(pa.py_buffer(mapped))
-    how = pa.ipc.IpcReadOptions(use_threads=False, **options)
     is_file = mapped[: len(FILE_MARK)] == FILE_MARK
     ending = FILE_MARK if is_file else _END_OF_STREAM
     if mapped[-len(ending) :] != ending:
         raise InputError(_CUT_SHORT)
-    for batch in (_of_file if is_file else _of_streams)(source, how):
+    for batch in (_of_file if is_file else _of_streams)(source):
         yield batch
         mapped.madvise(mmap.MADV_DONTNEED)
 
 
-def _of_file(source: pa.BufferReader, how: pa.ipc.IpcReadOptions) -> Iterator[pa.RecordBatch]:
-    reader = pa.ipc.open_file(source, options=how)
+def _of_file(source: pa.BufferReader) -> Iterator[pa.RecordBatch]:
+    reader = pa.ipc.open_file(source)
     yield _no_rows(reader.schema)
     yield from map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _of_streams(source: pa.BufferReader, how: pa.ipc.IpcReadOptions) -> Iterator[pa.RecordBatch]:
+def _of_streams(source: pa.BufferReader) -> Iterator[pa.RecordBatch]:
     """Arrow stops in silence after the first stream, and at a cut between two batches."""
     while source.tell() < source.size():
-        reader = pa.ipc.open_stream(source, options=how)
+        reader = pa.ipc.open_stream(source)
         yield _no_rows(reader.schema)
         end = source.tell()
         for batch in reader:
@@ -92,9 +97,12 @@ def _no_rows(schema: pa.Schema) -> pa.RecordBatch:
     return pa.record_batch([pa.nulls(0, kind) for kind in schema.types], schema)
 
 
+def _is_nested(kind: pa.DataType) -> bool:
+    return getattr(kind, "storage_type", kind).num_fields > 0 or pa.types.is_dictionary(kind)
+
+
 def _copy(rows: pa.RecordBatch) -> pa.RecordBatch:
-    """In memory of its own. Arrow follows a damaged file's offsets unless it is asked to check."""
-    rows.validate()
+    """In memory of its own, so that the file's pages can be let go."""
     for at, column in enumerate(rows.columns):
         if (kind := _plain_type(column.type)) != column.type:
             column = column.cast(kind)
