@@ -107,6 +107,14 @@ def test_the_last_cell_of_the_last_file_decides(csv, tmp_path):
     assert Fed(tmp_path, column="n", infer_types=True, limit=5).kept["zip"].to_pylist() == [3] * 5
 
 
+def test_a_resumed_job_chooses_from_the_rows_that_are_done_too(csv):
+    path = csv("zip,n", "00123,1.5", "45678,2")
+    to_do = plan.make(path, "unused.parquet", column="n", infer_types=True)
+    with closing(Feed(Source(to_do), to_do)) as feed:
+        feed.skip(1, feed.schema, lambda: None)
+        assert feed.take(9, 2**20).kept.equals(pa.table({"zip": ["45678"], "n": [2.0]}))
+
+
 def test_standard_input_is_inferred_whole_and_resumes_only_with_the_same_types(csv, monkeypatch):
     with csv("id,n", *["1,2"] * 600_000, "1,2.5").open() as piped:
         monkeypatch.setattr(sys, "stdin", piped)
@@ -181,6 +189,9 @@ def test_dtype_converts_columns_that_have_a_type(tmp_path):
     assert fed.kept.to_pydict() == expected
     assert "'1.5'" in fed.faults[2]
     assert "'9007199254740993'" in fed.faults[2]
+    pq.write_table(pa.table({"v": [b"\xff"]}), path)
+    with pytest.raises(InputError, match="'v' is binary, and cannot be str"):
+        Fed(path, dtype="v=str")
     path.write_text('{"v": 1}\n{"v": "2"}\n{"v": [3]}\n{"v": null}\n')
     fed = Fed(path, format="jsonl", dtype="v=int")
     assert (fed.kept["v"].to_pylist(), list(fed.faults)) == ([1, 2, None, None], [2])

@@ -76,7 +76,7 @@ def _of_arrow(column: Any) -> Any:
 
 
 def _of_dataset(column: Any) -> Any:
-    names, dataset = [], column
+    names, dataset = list[str](), column
     while _is(dataset, "datasets.arrow_dataset", "Column"):
         names, dataset = [dataset.column_name, *names], dataset.source
     feature = type(column.features).__name__

@@ -33,10 +33,9 @@ def as_text(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         return casting.convert(array, pa.string())
     if pa.types.is_floating(array.type):
         array = pc.if_else(pc.is_nan(array), None, array)
-    if pa.types.is_primitive(array.type) or pa.types.is_decimal(array.type):
+    if not (array.type.num_fields or isinstance(array.type, pa.BaseExtensionType)):
         return array.cast(pa.string())
-    texts = json_text.of(array).to_pylist()
-    values = zip(cells.values(array), texts, strict=True)
+    values = zip(cells.values(array), json_text.of(array).to_pylist(), strict=True)
     return pa.array([v if isinstance(v, str | None) else text for v, text in values], pa.string())
 
 

@@ -55,7 +55,12 @@ class ColumnTypes:
             kind = (self._inferred if is_inferred else self._given).get(field.name, field.type)
             if kind == field.type or (is_inferred and kind == pa.string()):
                 continue
-            values, places = parsing.parse(texts := parsing.as_text(fragment[at]), kind)
+            try:
+                values, places = parsing.parse(texts := parsing.as_text(fragment[at]), kind)
+            except pa.ArrowException as error:
+                raise InputError(
+                    f"Column {field.name!r} is {field.type}, and cannot be {_NAMES[kind]}: {error}."
+                ) from None
             fragment = fragment.set_column(at, field.with_type(kind), values)
             for row, text in zip(places.tolist(), texts.take(places).to_pylist(), strict=True):
                 misfits[row].append(
