@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import aclosing, suppress
-from typing import Any, Self
+from contextlib import aclosing, contextmanager, suppress
+from typing import Any, Self, TypeVar
 
 import msgspec
 
 from batchwell.celery_ext.app import App
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, InputError
 from batchwell.results import job_list, streaming
 from batchwell.results.handle import Handle
 from batchwell.results.outcomes import outputs_of
@@ -22,6 +22,7 @@ from batchwell.timings import Timings
 
 _Params = Mapping[str, Any] | None
 _Path = str | os.PathLike[str]
+_Table = TypeVar("_Table")
 
 
 class Job:
@@ -200,16 +201,38 @@ class Client:
 
         `on_progress` is called twice a second on another thread, and once at the end.
         """
-        try:
+        with _needs_of_file_jobs():
             from batchwell.files import detached, job, plan
-        except ModuleNotFoundError as error:
-            raise ConfigError(
-                f"File jobs need {error.name}: pip install pyarrow fsspec openpyxl"
-            ) from None
+            from batchwell.files.frames import libraries
+        if libraries.is_table(input):
+            raise InputError(
+                f"run reads files, and this {type(input).__name__} is in memory. Use "
+                "client.map(table), which returns the table with the outputs, and then save that."
+            )
         to_do = plan.make(input, output, model=model, params=params and dict(params), **options)
         if detach:
             return detached.start(self._app, to_do)
         return job.run(self._app, to_do, on_progress=on_progress)
+
+    def map(
+        self,
+        table: _Table,
+        model: str | None = None,
+        params: _Params = None,
+        *,
+        on_progress: Callable[[JobReport], object] | None = None,
+        error_column: str | None = None,
+        **options: Any,
+    ) -> _Table:
+        """A new pandas, Polars or Arrow table, or `datasets.Dataset`, with the model's outputs.
+
+        `options` are those of `run` that are not about files, such as `column`. A row that fails
+        has no output. Its cause is in `error_column`, and without that there is a warning.
+        `on_progress` takes the place of the progress bar.
+        """
+        with _needs_of_file_jobs():
+            from batchwell.files import mapping
+        return mapping.run(self._app, table, model, params, options, on_progress, error_column)
 
     def jobs(self) -> list[JobReport]:
         """The jobs that are running, and the file jobs that have ended within `retention_s`."""
@@ -233,3 +256,13 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         self.close()
+
+
+@contextmanager
+def _needs_of_file_jobs() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"File jobs need {error.name}: pip install pyarrow fsspec openpyxl tqdm"
+        ) from None

@@ -9,6 +9,7 @@ from uuid import uuid4
 from msgspec.structs import replace
 
 from batchwell.errors import CancelledError, RedisUnavailableError
+from batchwell.files.output.manifest import Counts
 from batchwell.results.waiter import Deadline
 from batchwell.store.reports import JobReport
 from batchwell.store.store import Store
@@ -78,6 +79,17 @@ class Reporter:
     def note(self, text: str) -> None:
         if text not in self.report.notes and len(self.report.notes) < _MAX_NOTES:
             self.report.notes = [*self.report.notes, text]
+
+    def conclude(self, text: str) -> None:
+        """A last note, for which there is always room."""
+        self.report.notes = [*self.report.notes, text]
+
+    def count(self, counts: Counts) -> None:
+        """`counts` are of the committed rows."""
+        report = self.report
+        report.committed, report.done = counts.rows, max(report.done, counts.rows)
+        report.failed, report.empty = counts.failed, counts.empty
+        report.truncated = counts.truncated
 
     def check(self) -> None:
         """Raise, on the job's own thread, any error that the reporting thread has caught."""

@@ -136,6 +136,10 @@ class Reports:
             self._server.srem(index, *expired)
         return list(filter(None, found.values()))
 
+    def remove(self, id: str) -> None:
+        index = self._server.key("batchwell:files")
+        self._server.in_one_trip(("DEL", self._key("file", id)), ("SREM", index, id))
+
     def sections(self, id: str) -> list[str]:
         return self._members(self._key("sections", id))
 

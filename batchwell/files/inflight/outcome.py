@@ -1,58 +1,48 @@
 """A section's rows with their outputs and errors beside them."""
 
-from typing import NamedTuple
+import json
+from typing import Any, NamedTuple
 
-import msgspec
 import pyarrow as pa
 
 from batchwell.data import batches
 from batchwell.data.failures import renumbered
-from batchwell.errors import InputError, PredictorError
+from batchwell.errors import BatchwellError, InputError, PredictorError
 from batchwell.files.arrow import cells, mending
 from batchwell.files.arrow.tables import ERROR, OUTPUT
+from batchwell.files.causes import Causes
 from batchwell.files.input.feed import Section
 from batchwell.partial import PartialResult
 
 _SHOWN_CHARACTERS = 200
 
 
-class RowFailure(msgspec.Struct):
-    row: int
-    error: str
-    cause: str
-    input: str | None
-
-
 class Outcome(NamedTuple):
     table: pa.Table
-    failures: list[RowFailure]
+    failed: int
     empty: int
     truncated: int
 
 
-def of(section: Section, result: PartialResult | None) -> Outcome:
-    """`result` is None if the section had nothing to send."""
-    causes = {at: (InputError.__name__, cause) for at, cause in section.faults.items()}
+def of(section: Section, result: PartialResult | None, causes: Causes) -> Outcome:
+    """`result` is None if the section had nothing to send. `causes` learns of the failures."""
+    failed: dict[int, BatchwellError] = {at: InputError(why) for at, why in section.faults.items()}
     outputs = pa.nulls(section.rows)
     if result is not None:
-        for row, error in result.errors.items():
-            # The worker's number for the row counts from the section's start, so it is left out.
-            cause = str(renumbered(error, None))
-            causes[int(section.sent[row])] = (type(error).__name__, cause)
+        # The worker's number for the row counts from the section's start, so it is left out.
+        failed |= {int(section.sent[row]): renumbered(e, None) for row, e in result.errors.items()}
         if batches.count(result.outputs):
             outputs = _spread(result.outputs, section.sent[result.rows], section.rows)
-    failures = {
-        at: RowFailure(section.first_row + at, *causes[at], _shown(section.labels[at : at + 1]))
-        for at in sorted(causes)
-    }
     errors = pa.nulls(section.rows, pa.binary())
-    if failures:
-        lines = [msgspec.json.encode(failure) + b"\n" for failure in failures.values()]
-        errors = _spread(lines, list(failures), section.rows)
+    if places := sorted(failed):
+        lines = [
+            causes.line(section.first_row + at, failed[at], _shown(section, at)) for at in places
+        ]
+        errors = _spread(lines, places, section.rows)
     found = dict(zip(section.kept.column_names, section.kept.columns, strict=True))
     return Outcome(
         pa.table(found | {OUTPUT: outputs, ERROR: errors}),
-        list(failures.values()),
+        len(failed),
         section.rows - len(section.sent) - len(section.faults),
         len(result.truncated) if result else 0,
     )
@@ -70,7 +60,25 @@ def _spread(values: batches.Batch, places: batches.Indices | list[int], rows: in
     return cells.spread(column, places, rows)
 
 
-def _shown(label: pa.Array) -> str | None:
-    is_readable = cells.is_text(label.type) or label.type == cells.JSON
-    value = cells.values(label)[0] if is_readable else None
-    return None if value is None else mending.value(str(value)[:_SHOWN_CHARACTERS])
+def _shown(section: Section, at: int) -> str | None:
+    """The row's first input if that is a text, and otherwise its inputs as JSON."""
+    label = section.labels[at : at + 1]
+    if (cells.is_text(label.type) or label.type == cells.JSON) and not label.null_count:
+        return mending.value(str(cells.values(label)[0])[:_SHOWN_CHARACTERS])
+    place = int(section.sent.searchsorted(at))
+    given = {name: column[place : place + 1] for name, column in section.inputs.items()}
+    try:
+        row = {
+            name: _start_of((column if isinstance(column, list) else cells.values(column))[0])
+            for name, column in ({None: label} if at in section.faults else given).items()
+        }
+    except (OverflowError, ValueError, RecursionError):  # That is why the row has failed.
+        return None
+    if (value := row.get(None, row)) is None:
+        return None
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return mending.value(text[:_SHOWN_CHARACTERS])
+
+
+def _start_of(value: Any) -> Any:
+    return value[:_SHOWN_CHARACTERS] if isinstance(value, list | str | bytes) else value

@@ -14,6 +14,7 @@ from batchwell.errors import (
     ResultTimeoutError,
 )
 from batchwell.files.arrow.tables import OUTPUT
+from batchwell.files.causes import Causes
 from batchwell.files.inflight import chunks, outcome
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.pacing import SECTIONS, Pacing
@@ -48,10 +49,11 @@ class Window:
         model: str,
         revisions: dict[str, str | None],
         feed: Feed,
+        causes: Causes,
     ) -> None:
         self._revisions, self._owner = revisions, pins.of_file_job(id)
         self._app, self._store, self._id = app, app.store, id
-        self._plan, self._model, self._feed = plan, model, feed
+        self._plan, self._model, self._feed, self._causes = plan, model, feed, causes
         self._pacing = Pacing(model, plan.window)
         self._in_flight: list[_InFlight] = []
         self._to_free: list[str] = []
@@ -86,7 +88,7 @@ class Window:
                 if not self._in_flight:
                     return None
                 section, job = self._in_flight[0].section, self._in_flight[0].job
-                return outcome.of(section, job.get(_LOOK_EVERY_S) if job else None)
+                return outcome.of(section, job.get(_LOOK_EVERY_S) if job else None, self._causes)
             except ResultTimeoutError:
                 patience.restart()
             except (RedisUnavailableError, OverloadedError, LostError) as error:

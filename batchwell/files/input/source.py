@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import cache
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -29,7 +29,23 @@ _FRAGMENTS_AHEAD = 4
 _FILES_PER_NOTE = 3
 
 
-class Source:
+class RowSource(Protocol):
+    """Where a job's rows come from."""
+
+    estimate: int | None
+    """An estimate of the total rows, which is exact once all are read."""
+    has_file_rows: bool
+    folder: Place
+    """Where the relative paths in the rows start."""
+    roots: Roots | None
+    note: Callable[[str], None]
+
+    def fragments(self) -> Fragments: ...
+
+
+class Source(RowSource):
+    """Files, or standard input."""
+
     def __init__(
         self,
         plan: Plan,
@@ -47,8 +63,7 @@ class Source:
         self._spellings = columns.Spellings()
         self._notes: Counter[str] = Counter()
         self._rows_read = 0
-        self.estimate: int | None = None
-        """An estimate of the input's total rows, which is exact once all are read."""
+        self.estimate = None
 
     def fingerprint(self) -> str:
         if isinstance(self._input, Stdin):

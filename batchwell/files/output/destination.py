@@ -12,9 +12,9 @@ from typing import BinaryIO
 import pyarrow as pa
 
 from batchwell.errors import InputError
-from batchwell.files.arrow import cells, columns, tables
-from batchwell.files.arrow.tables import ERROR, OUTPUT
-from batchwell.files.output import number_types, writers
+from batchwell.files.arrow import tables
+from batchwell.files.arrow.tables import ERROR
+from batchwell.files.output import layout, number_types, writers
 from batchwell.files.output.checkpoint import STAGED
 from batchwell.files.output.manifest import Manifest
 from batchwell.files.output.writers import Rows
@@ -153,19 +153,8 @@ class Destination:
                 ) from error
 
     def _laid_out(self, table: pa.Table) -> pa.Table:
-        """The input's columns, and then the model's output or a column for each of its names."""
-        name, output = self._plan.output_column, cells.plain(table[OUTPUT])
-        outputs = {name: output}
-        if pa.types.is_struct(output.type):
-            fields = zip(output.type.names, output.flatten(), strict=True)
-            outputs = {f"{name}_{field}": column for field, column in fields}
         kept = {name: table[name] for name in tables.users_columns(table)}
-        for name in outputs:
-            if columns.key(name) in map(columns.key, kept):
-                raise InputError(
-                    f"The input has a column {name!r} too. Name the model's with --output-column."
-                )
-        return pa.table(kept | outputs)
+        return pa.table(kept | layout.outputs(table, self._plan.output_column, kept))
 
 
 def _begins(place: Place, start: bytes) -> bool:

@@ -1,0 +1,96 @@
+"""Takes a job's rows from its source, through the workers, to its sink."""
+
+from contextlib import AbstractContextManager, closing
+from functools import partial
+
+import pyarrow as pa
+
+from batchwell.celery_ext.app import App
+from batchwell.errors import ErrorBudgetError
+from batchwell.files import causes
+from batchwell.files.arrow import tables
+from batchwell.files.error_budget import ErrorBudget
+from batchwell.files.inflight import outcome, revisions
+from batchwell.files.inflight.outcome import Outcome
+from batchwell.files.inflight.window import Window
+from batchwell.files.input.feed import Feed
+from batchwell.files.input.source import RowSource
+from batchwell.files.output.manifest import Counts
+from batchwell.files.output.sink import Sink
+from batchwell.files.plan import Plan
+from batchwell.files.reporter import Reporter
+
+
+class Driver:
+    def __init__(self, app: App, plan: Plan, reporter: Reporter, sink: Sink) -> None:
+        self._app, self._plan, self._sink = app, plan, sink
+        self._reporter, self._report = reporter, reporter.report
+        self._budget = ErrorBudget.of(plan.max_errors)
+
+    def run(self, source: RowSource, workers: AbstractContextManager[object]) -> None:
+        """Commit every row that the sink lacks. `workers` is entered once the ends are checked."""
+        sink, check = self._sink, self._reporter.check
+        with closing(Feed(source, self._plan)) as feed:
+            self._schema = sink.prepare(outcome.initial_schema(feed.schema))
+            sink.require_fit(self._schema)
+            self.causes = causes.Causes(
+                causes.failures(sink.tables() if sink.counts.failed else ())
+            )
+            with workers:
+                model, pinned = revisions.await_model(self._app.store, self._plan.model, check)
+                sink.begin(model)
+                feed.skip(sink.counts.rows, self._schema, check)
+                self._run_model(feed, model.name, pinned)
+        self._require_error_budget(sink.counts, [])
+        if failed := sink.counts.failed:
+            self._reporter.conclude(
+                f"{failed:,} of {sink.counts.rows:,} rows failed. {self.causes}"
+            )
+
+    def _run_model(self, feed: Feed, model: str, pinned: dict[str, str | None]) -> None:
+        report = self._report
+        window = Window(self._app, report.id, self._plan, model, pinned, feed, self.causes)
+        with closing(window):
+            report.model = model
+            self._reporter.start_clock(partial(self._refresh, feed, window))
+            for each in window.outcomes(self._reporter.check):
+                self._commit(each)
+                report.window = window.most_rows
+
+    def _commit(self, done: Outcome) -> None:
+        before = self._sink.counts
+        counts = Counts(
+            before.rows + len(done.table),
+            before.failed + done.failed,
+            before.empty + done.empty,
+            before.truncated + done.truncated,
+        )
+        self._require_error_budget(counts, [done.table])
+        schema = tables.common_schema([self._schema, tables.schema_of(done.table)])
+        if schema != self._schema:
+            self._sink.require_fit(schema)
+        self._schema = schema
+        try:
+            self._sink.commit(tables.conform(done.table, schema), counts)
+        finally:
+            self._reporter.count(self._sink.counts)
+
+    def _require_error_budget(self, counts: Counts, uncommitted: list[pa.Table]) -> None:
+        tried = counts.rows - counts.empty
+        if self._budget.is_spent(counts.failed, tried, is_end=not uncommitted):
+            advice = self._sink.give_up(uncommitted)
+            self._reporter.count(self._sink.counts)
+            raise ErrorBudgetError(
+                f"{counts.failed:,} of {tried:,} rows have failed, and --max-errors is "
+                f"{self._budget}. {advice} {self.causes}"
+            )
+
+    def _refresh(self, feed: Feed, window: Window) -> None:
+        """Bring the report up to date. This runs on the reporter's thread."""
+        report = self._report
+        done = min(report.committed + window.rows_done(), feed.next_row)
+        report.done, report.total = max(report.done, done), feed.total
+        workers = self._app.store.cluster().workers
+        is_served = any(worker.serves(report.model or "") for worker in workers)
+        if report.state in ("running", "waiting"):
+            report.state = "running" if is_served else "waiting"

@@ -1,0 +1,1 @@
+"""Tables in memory as the ends of a job, with a module for each library."""

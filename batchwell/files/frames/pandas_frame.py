@@ -1,0 +1,79 @@
+"""pandas' DataFrame. A vector is a NumPy array in a cell, as `read_parquet` gives it."""
+
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from batchwell.files.arrow import cells
+from batchwell.files.frames.frame import Column, Frame
+
+
+class PandasFrame(Frame):
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self._frame, self.rows = frame, len(frame)
+        self.names = list(map(_name, frame.columns))
+
+    def name_of(self, label: Any) -> Any:
+        is_label = isinstance(label, Hashable) and label in list(self._frame.columns)
+        return _name(label) if is_label or isinstance(label, int) else label
+
+    def read(self, at: int, start: int, stop: int) -> Column:
+        column = self._frame.iloc[start:stop, at]
+        if column.dtype != object or pd.api.types.infer_dtype(column) == "string":
+            with suppress(pa.ArrowException, TypeError, UnicodeError, OverflowError):
+                array = pa.array(column, from_pandas=True)
+                # Such a type, as a period's is, would reach the model as the number that stores it.
+                if not isinstance(array.type, pa.ExtensionType):
+                    return array
+        values = column.to_numpy(object, copy=True)
+        values[column.isna().to_numpy()] = None
+        return values.tolist()
+
+    def extended(
+        self, kept: list[int] | None, rows: int, added: Mapping[str, pa.Array]
+    ) -> pd.DataFrame:
+        frame = self._frame.iloc[:rows, slice(None) if kept is None else kept]
+        # Before pandas 3, a shallow copy would share its later changes with the input.
+        frame = frame.copy(deep=pd.__version__.startswith(("1.", "2.")))
+        below = ("",) * (frame.columns.nlevels - 1)
+        for name, column in added.items():
+            # With the same index, nothing is aligned, and so labels may repeat.
+            series = _series(column).set_axis(frame.index)
+            frame.insert(frame.shape[1], (name, *below) if below else name, series, True)
+        return frame
+
+
+def _name(label: Hashable) -> str:
+    parts = label if isinstance(label, tuple) else [label]
+    return ".".join(filter(None, map(str, parts)))
+
+
+def _series(column: pa.Array) -> pd.Series:
+    kind = column.type
+    if kind.num_fields or kind == cells.JSON:
+        return pd.Series(_objects(column), dtype=object, copy=False)
+    if column.null_count and (pa.types.is_integer(kind) or kind == pa.bool_()):
+        # NumPy's types would make floats of the integers, and round the long ones.
+        return pd.Series(column, dtype=pd.ArrowDtype(kind)).convert_dtypes()
+    return column.to_pandas().copy()  # Arrow's memory is read-only.
+
+
+def _objects(column: pa.Array) -> np.ndarray:
+    """Lists of numbers as arrays, and other values as Python's."""
+    found = np.full(len(column), None)
+    rows: Any = None
+    present = column.drop_null()
+    if cells.is_list(column.type) and (items := cells.as_numpy(present.flatten())) is not None:
+        if pa.types.is_fixed_size_list(column.type):
+            rows = items.reshape(len(present), column.type.list_size, *items.shape[1:]).copy()
+        else:
+            rows = np.split(items.copy(), np.cumsum(present.value_lengths())[:-1])
+    rows = cells.values(present) if rows is None else rows
+    found[column.is_valid().to_numpy(zero_copy_only=False)] = np.fromiter(
+        rows, object, len(present)
+    )
+    return found

@@ -1,0 +1,67 @@
+"""Memory as a job's sink. It holds only the outputs, which then join the table's own columns."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from batchwell.errors import InputError
+from batchwell.files import causes
+from batchwell.files.arrow import cells, columns, tables
+from batchwell.files.frames.frame import Frame
+from batchwell.files.output import layout, number_types
+from batchwell.files.output.manifest import Counts, ModelVersion
+from batchwell.files.output.sink import Sink
+from batchwell.files.plan import Plan
+
+
+class FrameSink(Sink):
+    def __init__(self, frame: Frame, plan: Plan, error_column: str | None) -> None:
+        self._frame, self._output_column, self._error_column = (
+            frame,
+            plan.output_column,
+            error_column,
+        )
+        self._kept, self._names = None, frame.names
+        if plan.keep is not None:
+            self._names = list(dict.fromkeys(columns.find(name, frame.names) for name in plan.keep))
+            self._kept = [
+                at for kept in self._names for at, n in enumerate(frame.names) if n == kept
+            ]
+        self._parts: list[pa.Table] = []
+        self.counts = Counts()
+
+    def prepare(self, schema: pa.Schema) -> pa.Schema:
+        self._schema = schema
+        return schema
+
+    def require_fit(self, schema: pa.Schema) -> None:
+        outputs = layout.outputs(tables.empty(schema), self._output_column, self._names)
+        name = self._error_column
+        if name and columns.key(name) in map(columns.key, [*self._names, *outputs]):
+            raise InputError(f"There is a column {name!r} already. Give another error_column.")
+
+    def begin(self, model: ModelVersion) -> None:
+        pass
+
+    def commit(self, table: pa.Table, counts: Counts) -> None:
+        self._parts.append(table)
+        self._schema, self.counts = table.schema, counts
+
+    def tables(self) -> Iterator[pa.Table]:
+        return iter(self._parts)
+
+    def give_up(self, last: list[pa.Table]) -> str:
+        return 'To get the table all the same, give max_errors="100%" and an error_column.'
+
+    def result(self) -> Any:
+        """The table with the outputs, of the types that a Parquet file would have."""
+        parts = [tables.conform(part, self._schema) for part in self._parts]
+        schema = number_types.choose(self._schema, lambda: parts)
+        whole = pa.concat_tables(tables.conform(p, schema) for p in parts or [tables.empty(schema)])
+        added = layout.outputs(whole, self._output_column, self._names)
+        if self._error_column:
+            failed = {each.row: each.cause for each in causes.failures(self._parts)}
+            texts = pa.array(failed.values(), pa.string())
+            added[self._error_column] = cells.spread(texts, list(failed), len(whole))
+        return self._frame.extended(self._kept, len(whole), added)

@@ -1,0 +1,31 @@
+"""Where a job's rows go. They come as tables of the kept columns, `OUTPUT` and `ERROR`."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import pyarrow as pa
+
+from batchwell.files.output.manifest import Counts, ModelVersion
+
+
+class Sink(Protocol):
+    counts: Counts
+    """Of the rows that it holds, with those of earlier runs."""
+
+    def prepare(self, schema: pa.Schema) -> pa.Schema:
+        """The schema of the rows that it holds, or `schema` if it holds none."""
+
+    def require_fit(self, schema: pa.Schema) -> None:
+        """Raises if it cannot take rows like these."""
+
+    def begin(self, model: ModelVersion) -> None:
+        """The model is ready. Raises if the rows that it holds are another model's."""
+
+    def commit(self, table: pa.Table, counts: Counts) -> None:
+        """Take the next rows, whose schema fits the earlier ones too. `counts` are of them all."""
+
+    def tables(self) -> Iterator[pa.Table]:
+        """The rows that it holds."""
+
+    def give_up(self, last: list[pa.Table]) -> str:
+        """Too many rows have failed, and `last` will not be committed. Returns what to do."""
