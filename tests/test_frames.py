@@ -140,6 +140,21 @@ def test_nan_is_missing(run, make):
     assert [report.empty for report in seen if report.has_ended] == [3, 2]
 
 
+@each_library
+def test_types_and_lists_of_columns_are_as_in_a_file_job(run, make):
+    table = pa.table({"id": ["x", "y"], "a": ["6", "7"], "b": [1.5, np.nan]})
+    for options in ({"dtype": {"a": int}}, {"infer_types": True}):
+        found = as_arrow(run(make(table), "echo", column="*,-id", **options))
+        assert found.column_names == ["id", "a", "b", "output_a", "output_b"]
+        assert (found["a"].to_pylist(), found["output_a"].to_pylist()) == (["6", "7"], [6, 7])
+
+
+def test_a_column_of_mixed_objects_takes_a_dtype(run):
+    frame = pd.DataFrame({0: [1, "2", None, "x"]})
+    found = run(frame, "echo", dtype={0: "int"}, error_column="error")
+    assert found["output"].tolist() == [1, 2, pd.NA, pd.NA] and "'x'" in found["error"][3]
+
+
 def test_each_library_gets_vectors_in_its_own_form(run):
     table = pa.table({"text": ["row 1", None]})
     first, missing = run(table.to_pandas())["output"]

@@ -50,9 +50,8 @@ class Causes:
 
     def line(self, row: int, error: BatchwellError, input: str | None) -> bytes:
         """Count a failure, and give its line. Only the first of each cause has the traceback."""
-        traceback = getattr(error, "traceback", None)
-        failure = RowFailure(row, type(error).__name__, str(error), input, traceback)
-        if (first := self._count(failure).first) is not failure and traceback:
+        failure = RowFailure(row, type(error).__name__, str(error), input, error.traceback)
+        if (first := self._count(failure).first) is not failure and failure.traceback:
             failure.traceback, failure.same_as = None, first.row
         return msgspec.json.encode(failure) + b"\n"
 

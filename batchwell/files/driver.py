@@ -6,6 +6,7 @@ from functools import partial
 import pyarrow as pa
 
 from batchwell.celery_ext.app import App
+from batchwell.data.failures import Fields
 from batchwell.errors import ErrorBudgetError
 from batchwell.files import causes
 from batchwell.files.arrow import tables
@@ -80,10 +81,11 @@ class Driver:
         if self._budget.is_spent(counts.failed, tried, is_end=not uncommitted):
             advice = self._sink.give_up(uncommitted)
             self._reporter.count(self._sink.counts)
-            raise ErrorBudgetError(
+            error = ErrorBudgetError(
                 f"{counts.failed:,} of {tried:,} rows have failed, and --max-errors is "
                 f"{self._budget}. {advice} {self.causes}"
             )
+            raise Fields(traceback=self.causes.commonest().first.traceback).put_on(error)
 
     def _refresh(self, feed: Feed, window: Window) -> None:
         """Bring the report up to date. This runs on the reporter's thread."""

@@ -1,5 +1,6 @@
 """`Client.map`: a job whose ends are a table in memory."""
 
+import os
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext, suppress
@@ -22,7 +23,7 @@ from batchwell.results import job_list
 from batchwell.submit import admission
 
 _OPTIONS = {"column", "keep", "output_column", "limit", "max_errors", "window"}
-_OPTIONS |= {"paths", "by_reference", "encoding"}
+_OPTIONS |= {"paths", "by_reference", "encoding", "dtype", "infer_types"}
 _LISTED_ROWS = 10
 
 
@@ -67,7 +68,9 @@ def _plan(frame: Frame, model: str | None, options: dict[str, Any]) -> Plan:
     if options.get("encoding") and not (options.get("paths") or options.get("by_reference")):
         raise InputError("The option 'encoding' is for the files that are read with paths=True.")
     named = {name: _named(frame, options.get(name)) for name in ("column", "keep")}
-    return make("-", "-", model=model, **options | named)
+    if isinstance(dtype := options.get("dtype"), Mapping):
+        named["dtype"] = {frame.name_of(label): kind for label, kind in dtype.items()}
+    return make(os.devnull, os.devnull, model=model, **options | named)
 
 
 def _named(frame: Frame, labels: Any) -> Any:

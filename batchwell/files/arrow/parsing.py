@@ -35,6 +35,8 @@ def as_text(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         array = pc.if_else(pc.is_nan(array), None, array)
     if not (array.type.num_fields or isinstance(array.type, pa.BaseExtensionType)):
         return array.cast(pa.string())
+    if isinstance(array.type, pa.ExtensionType):  # Its storage says nothing of its values.
+        return pa.array([v if v is None else str(v) for v in array.to_pylist()], pa.string())
     values = zip(cells.values(array), json_text.of(array).to_pylist(), strict=True)
     return pa.array([v if isinstance(v, str | None) else text for v, text in values], pa.string())
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwell.errors import InputError
-from batchwell.files.arrow import cells, columns, tables
+from batchwell.files.arrow import cells, columns, selection, tables
 from batchwell.files.frames import objects
 from batchwell.files.frames.frame import Frame, place_of
 from batchwell.files.input.readers.file import FRAGMENT_ROWS
@@ -33,7 +33,7 @@ class FrameSource(RowSource):
         )
         self.column = plan.column or self._only_plausible()
         """The plan's `column`, or the one chosen if it has none."""
-        asked = columns.inputs(self.column, self._unread(0)).values() if frame.names else ()
+        asked = selection.inputs(self.column, self._unread(0)).values() if frame.names else ()
         self._sent = {name: place_of(name, frame.names) for name in asked}
 
     def fragments(self) -> Fragments:
@@ -48,7 +48,7 @@ class FrameSource(RowSource):
         if not names:
             raise InputError("The table has no columns.")
         sample = {name: self._sample(names.index(name)) for name in names}
-        chosen = columns.inputs([], pa.table(sample))[None]
+        chosen = columns.only_plausible(pa.table(sample), list(sample))
         if len(names) > 1:
             self.note(f"The model gets the column {chosen!r}. For another, give column=.")
         return [chosen]

@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchwell.errors import InputError
 from batchwell.files.arrow import cells, parsing, selection, tables
 from batchwell.files.arrow.inference import Inference
-from batchwell.files.input.source import Source
+from batchwell.files.input.source import RowSource
 from batchwell.files.plan import DTYPES, Plan
 
 _NAMES = {pa.type_for_alias(alias): name for name, alias in DTYPES.items()}
@@ -28,7 +28,7 @@ class ColumnTypes:
         self._inferred: dict[str, pa.DataType] = {}
         self._with_gaps: set[str] = set()
 
-    def infer(self, fragments: Iterable[pa.Table], source: Source) -> None:
+    def infer(self, fragments: Iterable[pa.Table], source: RowSource) -> None:
         """From all of the job's rows, so that no later row and no later run can disagree."""
         found: dict[str, Inference] = defaultdict(Inference)
         for fragment in _limited(fragments, self._plan.limit):

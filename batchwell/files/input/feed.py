@@ -14,7 +14,7 @@ from batchwell.files.arrow import casting, cells, columns, selection, tables
 from batchwell.files.input import sendable
 from batchwell.files.input.column_types import ColumnTypes, listed
 from batchwell.files.input.file_rows import AT_ONCE, FileRows
-from batchwell.files.input.source import Source
+from batchwell.files.input.source import RowSource
 from batchwell.files.input.spool import Spool
 from batchwell.files.plan import STDIN, Plan
 
@@ -41,7 +41,7 @@ class Section(NamedTuple):
 
 
 class Feed:
-    def __init__(self, source: Source, plan: Plan) -> None:
+    def __init__(self, source: RowSource, plan: Plan) -> None:
         self._source, self._plan = source, plan
         self._has_paths = plan.paths or plan.by_reference or source.has_file_rows
         self._reads_files = self._has_paths and not plan.by_reference

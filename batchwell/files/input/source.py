@@ -39,8 +39,11 @@ class RowSource(Protocol):
     """Where the relative paths in the rows start."""
     roots: Roots | None
     note: Callable[[str], None]
+    check: Callable[[], None]
+    """Raises if the job is to stop."""
 
-    def fragments(self) -> Fragments: ...
+    def fragments(self) -> Fragments:
+        """The rows as small tables, any of which may be empty. Each call starts from the first."""
 
 
 class Source(RowSource):
@@ -78,10 +81,7 @@ class Source(RowSource):
         return self.fingerprint() == fingerprint
 
     def fragments(self) -> Fragments:
-        """The rows as fragments: small tables, any of which may be empty.
-
-        Each call starts from the first row, except with standard input.
-        """
+        """Standard input can be read only once."""
         self._rows_read, self._notes = 0, Counter()
         if isinstance(self._input, Stdin):
             if self._plan.format == "files":
