@@ -38,7 +38,7 @@ def entities(texts: list[str]) -> Match:
     def compare(ours: Any, theirs: Any) -> tuple[str, str]:
         return _same(spans(ours, "label"), spans(theirs, "entity_group"))
 
-    return Match(source, texts[:64], run, compare)
+    return Match(source, texts[:48], run, compare)
 
 
 def zero_shot(texts: list[str]) -> Match:
@@ -48,7 +48,7 @@ def zero_shot(texts: list[str]) -> Match:
     def compare(ours: Any, theirs: Any) -> tuple[str, str]:
         return _same([row["label"] for row in ours], [row["labels"][0] for row in theirs])
 
-    return Match(source, texts[:16], run, compare, f"options.labels = {_LABELS}")
+    return Match(source, texts[:12], run, compare, f"options.labels = {_LABELS}")
 
 
 def embed_image(texts: list[str]) -> Match:

@@ -54,6 +54,12 @@ def test_scores_agree_with_the_pipeline(tmp_path, architecture, names):
             assert_same_labels(row, [{"label": name, "score": score} for name, score in pairs])
 
 
+def test_a_text_with_barts_end_token_in_it_shares_a_micro_batch(tmp_path):
+    model = Loaded("zero-shot", saved(tmp_path, "bart"), precision="fp32")
+    texts = ["us", "<s>the ferry</s> leaves", "the door"]
+    assert_same_labels(model(texts, labels=LABELS), model.alone(texts, labels=LABELS))
+
+
 def test_contradiction_is_found_by_its_name(tmp_path, model):
     def swap(model, tokenizer):
         for weights in model.classifier.parameters():

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import count, cycle
+from itertools import count, cycle, groupby
 from typing import Any
 
 import numpy as np
@@ -146,11 +146,16 @@ class Encoder(Tuned[P]):
         }
         if self._takes_types:
             inputs["token_type_ids"] = packed.pad(packed.types, 0)
-        if self._may_pad:
+        runs = None if self._may_pad else packed.runs()
+        if self._may_pad and self._is_by_row and model.config.is_encoder_decoder:
+            # BART's and T5's classifiers refuse rows that differ in their number of end tokens.
+            ends = (inputs["input_ids"] == model.config.eos_token_id).sum(1).tolist()
+            runs = [(len(list(rows)), packed.longest) for _, rows in groupby(ends)]
+        if runs is None:
             found = self._call(model, inputs, layers)
             return found if self._is_by_row else packed.unpad(found)
         parts, start = [], 0
-        for rows, length in packed.runs():
+        for rows, length in runs:
             run = {name: each[start : start + rows, :length] for name, each in inputs.items()}
             parts.append(self._call(model, run, layers).flatten(0, -2))
             start += rows
