@@ -110,5 +110,5 @@ def test_other_rows(clip):
 @pytest.mark.parametrize("architecture", ["bert", "vit_mae"])
 def test_a_model_with_no_vector_for_an_image_does_not_load(tmp_path, architecture):
     folder = (tiny.save if architecture == "bert" else tiny.save_vision)(tmp_path, architecture)
-    with pytest.raises(ModelLoadError, match=architecture):
+    with pytest.raises(ModelLoadError, match=f"(?i){architecture}"):
         Loaded("embed-image", folder, precision="fp32")
