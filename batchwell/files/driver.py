@@ -13,6 +13,7 @@ from batchwell.files.arrow import tables
 from batchwell.files.error_budget import ErrorBudget
 from batchwell.files.inflight import outcome, revisions
 from batchwell.files.inflight.outcome import Outcome
+from batchwell.files.inflight.pacing import Pacing
 from batchwell.files.inflight.window import Window
 from batchwell.files.input.feed import Feed
 from batchwell.files.input.source import RowSource
@@ -41,16 +42,21 @@ class Driver:
                 model, pinned = revisions.await_model(self._app.store, self._plan.model, check)
                 sink.begin(model)
                 feed.skip(sink.counts.rows, self._schema, check)
-                self._run_model(feed, model.name, pinned)
+                pacing = Pacing(model.name, self._plan.window)
+                if source.is_in_memory:
+                    pacing.start_warm(self._app.store.cluster(), source.estimate or 0)
+                self._run_model(feed, model.name, pinned, pacing)
         self._require_error_budget(sink.counts, [])
         if failed := sink.counts.failed:
             self._reporter.conclude(
                 f"{failed:,} of {sink.counts.rows:,} rows failed. {self.causes}"
             )
 
-    def _run_model(self, feed: Feed, model: str, pinned: dict[str, str | None]) -> None:
+    def _run_model(
+        self, feed: Feed, model: str, pinned: dict[str, str | None], pacing: Pacing
+    ) -> None:
         report = self._report
-        window = Window(self._app, report.id, self._plan, model, pinned, feed, self.causes)
+        window = Window(self._app, report.id, self._plan, model, pinned, feed, self.causes, pacing)
         with closing(window):
             report.model = model
             self._reporter.start_clock(partial(self._refresh, feed, window))

@@ -23,6 +23,8 @@ _Column = pa.Array | pa.ChunkedArray
 
 
 class FrameSource(RowSource):
+    is_in_memory = True
+
     def __init__(
         self, frame: Frame, plan: Plan, note: Callable[[str], None], check: Callable[[], None]
     ) -> None:

@@ -50,11 +50,12 @@ class Window:
         revisions: dict[str, str | None],
         feed: Feed,
         causes: Causes,
+        pacing: Pacing,
     ) -> None:
         self._revisions, self._owner = revisions, pins.of_file_job(id)
         self._app, self._store, self._id = app, app.store, id
         self._plan, self._model, self._feed, self._causes = plan, model, feed, causes
-        self._pacing = Pacing(model, plan.window)
+        self._pacing = pacing
         self._in_flight: list[_InFlight] = []
         self._to_free: list[str] = []
         self._has_input_ended = False

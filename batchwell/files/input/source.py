@@ -34,6 +34,7 @@ class RowSource(Protocol):
 
     estimate: int | None
     """An estimate of the total rows, which is exact once all are read."""
+    is_in_memory: bool = False
     has_file_rows: bool
     folder: Place
     """Where the relative paths in the rows start."""
