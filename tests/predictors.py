@@ -203,6 +203,17 @@ class Vectors(Predictor):
         return np.outer(numbers, [scale, 2 * scale]).astype(np.float32)
 
 
+class Divides(Predictor):
+    """It fails in two places, with messages that differ from row to row."""
+
+    def predict(self, batch):
+        pairs = list(zip(map(int, batch["a"]), map(int, batch["b"]), strict=True))
+        for a, _ in pairs:
+            if a < 0:
+                raise ValueError(f"cannot take {'minus ' * -a}one")
+        return [a // b for a, b in pairs]
+
+
 class Describes(Predictor):
     def predict(self, batch):
         return [{"type": type(row).__name__, "size": len(row)} for row in batch]

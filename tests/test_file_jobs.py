@@ -5,6 +5,7 @@ import datetime
 import decimal
 import gzip
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -28,6 +29,7 @@ def cluster(tmp_path_factory):
     with new_site(tmp_path_factory.mktemp("files")) as site:
         site.configure(
             f'{FILE_MODELS}{DESCRIBES}{PROBE}[models.echo]\npredictor = "predictors:Echo"'
+            '\n[models.divides]\npredictor = "predictors:Divides"'
         )
         site.workers("gpu0", "gpu1")
         yield site
@@ -305,6 +307,63 @@ def test_links_are_followed(run, tmp_path):
 def test_a_small_file_whose_every_row_fails_is_hopeless_too(run, tmp_path):
     with pytest.raises(ErrorBudgetError):
         run(texts(tmp_path / "in.csv", "bad", "bad"), tmp_path / "out.csv")
+
+
+def pairs(path, rows):
+    pq.write_table(pa.table(list(zip(*rows, strict=True)), ["a", "b"]), path)
+    return path
+
+
+def test_the_commonest_cause_is_named(run, tmp_path):
+    bad = [(1, 0), (-1, 1), (-2, 1), (-3, 1), (-2, 1), (2, 0)]
+    cause = r"commonest cause \(4 rows, such as row 2\).*ValueError: cannot take minus minus one"
+    arguments = {"output": tmp_path / "out.csv", "model": "divides", "column": ["a", "b"]}
+    with pytest.raises(ErrorBudgetError, match=cause) as raised:
+        run(pairs(tmp_path / "in.parquet", bad), **arguments)
+    assert "raise ValueError" in raised.value.traceback
+    (note,) = run(pairs(tmp_path / "in.parquet", [*bad, (4, 2)]), **arguments).notes
+    assert re.match(f"6 of 7 rows failed. The {cause}", note)
+
+
+def test_rows_that_cannot_be_read_share_a_cause_whatever_they_quote(run, tmp_path):
+    (input := tmp_path / "in.csv").write_text("a,b\n1,0\nx,1\ny,1\nz,1\n2,0\n4,2\n")
+    report = run(input, tmp_path / "out.csv", "divides", column=["a", "b"], dtype="a=int")
+    assert "(3 rows, such as row 1): Column 'a' has 'x'" in report.notes[-1]
+
+
+def test_each_cause_has_one_traceback_even_after_a_resume(run, tmp_path):
+    rows = [{3: (-1 - n // 10, 1), 7: (n, 0)}.get(n % 10, (n, 1)) for n in range(100)]
+    arguments = (pairs(tmp_path / "in.parquet", rows), output := tmp_path / "out.csv", "divides")
+    with pytest.raises(ErrorBudgetError):
+        run(*arguments, column=["a", "b"], window=45, max_errors=10)
+    report = run(*arguments, column=["a", "b"], max_errors=20)
+    assert report.resumed > 10 and "(10 rows, such as row 3)" in report.notes[-1]
+    first, second, *others = json_lines(beside(output, "errors.jsonl"))
+    assert "raise ValueError" in first["traceback"] and "a // b" in second["traceback"]
+    assert [(each.get("traceback"), each["same_as"]) for each in others] == [
+        (None, 3),
+        (None, 7),
+    ] * 9
+    assert [each["cause_type"] for each in others[:2]] == ["ValueError", "ZeroDivisionError"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "shown"),
+    [
+        ({"a": [None, 1.5], "b": [None, 0]}, '{"a": 1.5, "b": 0}'),
+        ({"a": [None, None], "b": [None, "é"]}, '{"a": null, "b": "é"}'),
+        ({"a": [None, "1"], "b": [None, 0]}, "1"),
+        ({"a": [None, 41]}, "41"),
+        ({"a": [None, datetime.date(2024, 1, 2)]}, '"2024-01-02"'),
+        ({"a": [None, [0] * 500]}, json.dumps([0] * 500)[:200]),
+    ],
+)
+def test_the_error_file_shows_inputs_of_any_type(run, tmp_path, columns, shown):
+    pq.write_table(pa.table(columns), input := tmp_path / "in.parquet")
+    model = "divides" if len(columns) > 1 else "vectors"
+    run(input, output := tmp_path / "out.csv", model, column=list(columns), max_errors=1)
+    (error,) = json_lines(beside(output, "errors.jsonl"))
+    assert (error["row"], error["input"]) == (1, shown)
 
 
 def test_a_job_is_bounded_listed_alone_on_its_output_and_cancelled(cluster, run, tmp_path):

@@ -21,20 +21,32 @@ from rows import vectors
 from batchwell import CancelledError, ErrorBudgetError, InputError, UnknownModelError
 
 PREDICTORS = """
+import datetime
+import numpy as np
 from batchwell import Predictor
+
+class Shapes(Predictor):
+    def predict(self, batch):
+        return [
+            {
+                "spans": [{"label": "a", "end": 1.5}] * n,
+                "nothing": [],
+                "tokens": np.ones((n, 2), np.int8),
+                "half": np.float16([0.5]),
+                "numbers": [1, 2.5, 3][n],
+                "raw": bytes(n),
+                "day": datetime.date(2024, 1, 2),
+                "mixed": [1, "a", [2]][n],
+                "inside": [["a"], [1], []][n],
+            }
+            for n in map(int, batch)
+        ]
 
 class Shows(Predictor):
     def predict(self, batch):
         return [repr(row) for row in batch]
-
-class Divides(Predictor):
-    def predict(self, batch):
-        pairs = list(zip(batch["a"], batch["b"]))
-        for a, b in pairs:
-            if int(a) < 0:
-                raise ValueError(f"{a} is below zero, {chr(97 - int(a) % 26 + 25)}")
-        return [int(a) // int(b) for a, b in pairs]
 """
+DAY = datetime.date(2024, 1, 2)
 MAKERS = {
     "pandas": pa.Table.to_pandas,
     "polars": pl.from_arrow,
@@ -49,9 +61,10 @@ each_library = pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
 def cluster(tmp_path_factory):
     with new_site(tmp_path_factory.mktemp("frames")) as site:
         site.write("mine.py", PREDICTORS)
-        models = {"echo": "predictors:Echo", "shows": "mine:Shows", "divides": "mine:Divides"}
+        models = {name.lower(): f"mine:{name}" for name in ("Shapes", "Shows")}
+        models |= {name.lower(): f"predictors:{name}" for name in ("Echo", "Divides")}
         more = "".join(f'[models.{name}]\npredictor = "{it}"\n' for name, it in models.items())
-        site.configure(FILE_MODELS + DESCRIBES + more)
+        site.configure(f"{FILE_MODELS}max_batch_rows = 1024{DESCRIBES}{more}")
         site.worker()
         yield site
 
@@ -94,8 +107,20 @@ def test_the_rows_and_columns_are_a_file_jobs(cluster, make, model, tmp_path):
 
 @each_library
 def test_many_rows_keep_their_order(run, make):
-    found = as_arrow(run(make(pa.table({"text": texts(40_000)}))))
-    assert found["output"].to_pylist() == vectors(40_000)
+    rows = texts(34_000)  # More than one fragment.
+    rows[33_000], expected = None, vectors(34_000)
+    expected[33_000] = None
+    found = run(make(pa.table({"text": rows})))
+    assert as_arrow(found)["output"].to_pylist() == expected
+
+
+@each_library
+def test_a_window_bounds_the_rows_in_redis(run, make):
+    seen, rows = [], [*texts(50), "bad"]
+    options = {"window": 45, "on_progress": seen.append, "error_column": "error"}
+    found = as_arrow(run(make(pa.table({"text": rows})), **options))
+    assert found["output"].to_pylist() == [*vectors(50), None] and seen[-1].window <= 45
+    assert found["error"].is_valid().to_pylist() == [False] * 50 + [True]
 
 
 @each_library
@@ -232,7 +257,7 @@ def test_whatever_pandas_calls_missing_is_an_empty_row(run, column, shown):
 
 
 def test_mixed_objects_reach_the_model_unchanged_or_fail_alone(run):
-    values = ["a", b"a", 1, 1.5, True, datetime.date(2024, 1, 2), [1, "b"], np.int8([1]), {1: 2}]
+    values = ["a", b"a", 1, 1.5, True, DAY, [1, "b"], np.int8([1]), {1: 2}]
     unsendable = [object(), "\ud83d", 2**70]
     given = pd.Series([*values, *unsendable], dtype=object)
     for frame in (pd.DataFrame({"it": given}), pl.Series("it", list(given), pl.Object).to_frame()):
@@ -259,17 +284,30 @@ def test_outputs_have_pandas_types_that_lose_nothing(run):
 
 
 @each_library
-def test_outputs_of_mixed_types(run, make):
-    table = pa.table({"it": pa.array(["1", '"a"', None], pa.json_())})
-    if make in (MAKERS["pandas"], MAKERS["polars"]):
-        values = pd.Series([1, "a", None])
-        table = pl.Series("it", list(values), pl.Object) if make is pl.from_arrow else values
-        table = table.to_frame("it")
+def test_outputs_of_every_shape(run, make):
+    table = make(pa.table({"n": [0, None, 1, 2]}))
+    found = run(table, "shapes", keep=[])
+    as_json = {"mixed": ["1", None, '"a"', "[2]"], "inside": [['"a"'], None, ["1"], []]}
+    expected = {
+        "spans": [[], None, *[[{"label": "a", "end": 1.5}] * n for n in (1, 2)]],
+        "nothing": [[], None, [], []],
+        "tokens": [[], None, [[1, 1]], [[1, 1], [1, 1]]],
+        "half": [[0.5], None, [0.5], [0.5]],
+        "numbers": [1, None, 2.5, 3],
+        "raw": [b"", None, b"\0", b"\0\0"],
+        "day": [DAY, None, DAY, DAY],
+        "mixed": [1, None, "a", [2]],
+        "inside": [["a"], None, [1], []],
+    }
+    if isinstance(found, pd.DataFrame):
+        found = found.astype(object).where(found.notna(), None)
+        found = found.map(lambda v: v.tolist() if isinstance(v, np.ndarray) else v)
+        columns = found.astype(object).where(found.notna(), None).to_dict("list")
+    elif isinstance(found, datasets.Dataset):
+        columns = found[:]
     else:
-        table = make(table)
-    found = run(table, "echo")["output"]
-    found = found.to_pylist() if hasattr(found, "to_pylist") else list(found)
-    assert found in ([1, "a", None], ["1", '"a"', None])
+        columns, expected = pa.table(found).to_pydict(), expected | as_json
+    assert {name.removeprefix("output_"): column for name, column in columns.items()} == expected
 
 
 def test_polars_and_arrow_keep_their_types(run):
@@ -340,7 +378,7 @@ def test_failed_rows_are_in_a_warning_or_a_column(run, make, recwarn):
 def test_the_error_budget(run):
     frame = pd.DataFrame({"text": ["bad", "bad", "row 2"]})
     for table, options in ((frame[:2], {}), (frame, {"max_errors": 1})):
-        with pytest.raises(ErrorBudgetError, match=r"2 rows, first row 0.*a bad text"):
+        with pytest.raises(ErrorBudgetError, match=r"2 rows, such as row 0.*a bad text"):
             run(table, **options)
     assert run(frame[:2], max_errors="100%", error_column="error")["error"].notna().all()
 
@@ -390,6 +428,7 @@ class Cell(io.StringIO):
 @pytest.mark.parametrize("stream", [Terminal, Cell, io.StringIO])
 def test_progress_shows_only_where_someone_watches(run, monkeypatch, stream):
     monkeypatch.setattr(sys, "stderr", stderr := stream())
+    run(pd.DataFrame({"text": []}))
     run(pd.DataFrame({"id": [1, 2], "body": ["row 1", None]}))
     if stream is io.StringIO:
         assert not stderr.getvalue()

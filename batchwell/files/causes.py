@@ -1,8 +1,8 @@
 """Why rows have failed: their lines of the error file, and a count of each distinct cause."""
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
 from operator import attrgetter
 
 import msgspec
@@ -11,10 +11,10 @@ import pyarrow as pa
 from batchwell.errors import BatchwellError
 from batchwell.files.arrow.tables import ERROR
 
-# A message may quote its row, and so differ for each of millions. Later causes are not counted.
-_MOST_CAUSES = 10_000
+# A message may quote its row, and so differ for each of millions. Later ones are not told apart.
+_MOST_CAUSES, _MOST_MESSAGES = 1000, 100
 _SHOWN_CHARACTERS = 500
-_FRAME = re.compile(r'^[ |]+File ".*', re.MULTILINE)
+_FRAME = re.compile(r'^[ |]+(File ".*)', re.MULTILINE)
 _PARTICULARS = re.compile(r"\d+|(?<!\w)'[^']*'|\"[^\"]*\"")
 
 
@@ -23,15 +23,10 @@ class RowFailure(msgspec.Struct, omit_defaults=True):
     error: str
     cause: str
     input: str | None
+    cause_type: str | None = None
     traceback: str | None = None
     same_as: int | None = None
-    """The earlier row that has this cause's traceback."""
-
-
-@dataclass
-class Cause:
-    first: RowFailure
-    rows: int = 0
+    """The earlier row whose line has the traceback."""
 
 
 _decode = msgspec.json.Decoder(RowFailure).decode
@@ -41,28 +36,47 @@ def failures(parts: Iterable[pa.Table]) -> Iterator[RowFailure]:
     return (_decode(line) for part in parts for line in part[ERROR].drop_null().to_pylist())
 
 
+class Cause:
+    """One exception from one place, or else one message but for the values that it quotes."""
+
+    def __init__(self, first: RowFailure) -> None:
+        self.first_row, self.traceback, self.rows = first.row, first.traceback, 0
+        self._messages: Counter[str] = Counter()
+        self._first_rows: dict[str, int] = {}
+
+    def add(self, failure: RowFailure) -> None:
+        self.rows += 1
+        message = failure.cause[:_SHOWN_CHARACTERS]
+        if message in self._messages or len(self._messages) < _MOST_MESSAGES:
+            self._messages[message] += 1
+            self._first_rows.setdefault(message, failure.row)
+
+    def __str__(self) -> str:
+        ((message, _),) = self._messages.most_common(1)
+        rows = f"{self.rows:,} rows, such as row" if self.rows > 1 else "row"
+        return f"({rows} {self._first_rows[message]}): {message}"
+
+
 class Causes:
     def __init__(self, earlier: Iterable[RowFailure] = ()) -> None:
-        self._by_key: dict[tuple[str, ...], Cause] = {}
+        self._by_key: dict[Hashable, Cause] = {}
         self._by_first_row: dict[int | None, Cause] = {}
         for failure in earlier:
             self._count(failure)
 
     def line(self, row: int, error: BatchwellError, input: str | None) -> bytes:
         """Count a failure, and give its line. Only the first of each cause has the traceback."""
-        failure = RowFailure(row, type(error).__name__, str(error), input, error.traceback)
-        if (first := self._count(failure).first) is not failure and failure.traceback:
-            failure.traceback, failure.same_as = None, first.row
+        name = type(error).__name__
+        failure = RowFailure(row, name, str(error), input, error.cause_type, error.traceback)
+        if (first_row := self._count(failure).first_row) != row and failure.traceback:
+            failure.traceback, failure.same_as = None, first_row
         return msgspec.json.encode(failure) + b"\n"
 
     def commonest(self) -> Cause:
         return max(self._by_key.values(), key=attrgetter("rows"))
 
     def __str__(self) -> str:
-        cause = self.commonest()
-        rows = f"{cause.rows:,} rows, first row" if cause.rows > 1 else "row"
-        lead = "The commonest cause" if len(self._by_key) > 1 else "The cause"
-        return f"{lead} ({rows} {cause.first.row}): {cause.first.cause[:_SHOWN_CHARACTERS]}"
+        return f"The {'commonest ' * (len(self._by_key) > 1)}cause {self.commonest()}"
 
     def _count(self, failure: RowFailure) -> Cause:
         key = _key(failure)
@@ -70,12 +84,11 @@ class Causes:
             cause = Cause(failure)
             if len(self._by_key) < _MOST_CAUSES:
                 self._by_key[key] = self._by_first_row[failure.row] = cause
-        cause.rows += 1
+        cause.add(failure)
         return cause
 
 
-def _key(failure: RowFailure) -> tuple[str, ...]:
-    """One cause is one exception from one place, or else one message but for what it quotes."""
+def _key(failure: RowFailure) -> Hashable:
     if failure.traceback:
-        return (*failure.cause.split(":", 2)[:2], *_FRAME.findall(failure.traceback))
+        return failure.error, failure.cause_type, *_FRAME.findall(failure.traceback)
     return failure.error, _PARTICULARS.sub("", failure.cause[:_SHOWN_CHARACTERS])

@@ -91,7 +91,7 @@ class Driver:
                 f"{counts.failed:,} of {tried:,} rows have failed, and --max-errors is "
                 f"{self._budget}. {advice} {self.causes}"
             )
-            raise Fields(traceback=self.causes.commonest().first.traceback).put_on(error)
+            raise Fields(traceback=self.causes.commonest().traceback).put_on(error)
 
     def _refresh(self, feed: Feed, window: Window) -> None:
         """Bring the report up to date. This runs on the reporter's thread."""

@@ -89,5 +89,5 @@ def _about_failures(sink: FrameSink, why: causes.Causes) -> str:
     return (
         f"{failed:,} of {sink.counts.rows:,} rows failed, and have no output. Counted from 0: "
         f'{rows}{rest}. For the cause of each, give error_column="error". {why}\n'
-        f"{why.commonest().first.traceback or ''}"
+        f"{why.commonest().traceback or ''}"
     ).rstrip()

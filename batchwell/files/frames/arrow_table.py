@@ -1,7 +1,5 @@
 """Arrow's tables and record batches."""
 
-from collections.abc import Mapping
-
 import pyarrow as pa
 
 from batchwell.files.frames.frame import Column, Frame
@@ -14,10 +12,8 @@ class ArrowFrame(Frame):
     def read(self, at: int, start: int, stop: int) -> Column:
         return self._table.column(at)[start:stop]
 
-    def extended(
-        self, kept: list[int] | None, rows: int, added: Mapping[str, pa.Array]
-    ) -> pa.Table | pa.RecordBatch:
-        table = self._table[:rows] if kept is None else self._table[:rows].select(kept)
-        fields = [*table.schema, *((name, column.type) for name, column in added.items())]
-        schema = pa.schema(fields, table.schema.metadata)
-        return type(table).from_arrays([*table.columns, *added.values()], schema=schema)
+    def extended(self, kept: list[int] | None, added: pa.Table) -> pa.Table | pa.RecordBatch:
+        table = (self._table if kept is None else self._table.select(kept))[: len(added)]
+        schema = pa.schema([*table.schema, *added.schema], table.schema.metadata)
+        new = added.columns if isinstance(table, pa.Table) else [c.combine_chunks() for c in added]
+        return type(table).from_arrays([*table.columns, *new], schema=schema)

@@ -1,6 +1,6 @@
 """Hugging Face's `datasets.Dataset`. A vector is a `List` of fixed length."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from uuid import uuid4
@@ -30,26 +30,26 @@ class DatasetFrame(Frame):
         column = self._columns[at][start:stop].column(0)
         return list(map(_file, column.to_pylist())) if self.names[at] in self._media else column
 
-    def extended(
-        self, kept: list[int] | None, rows: int, added: Mapping[str, pa.Array]
-    ) -> datasets.Dataset:
+    def extended(self, kept: list[int] | None, added: pa.Table) -> datasets.Dataset:
         names = self.names if kept is None else [self.names[at] for at in kept]
+        if not names:
+            return datasets.Dataset(added, split=self._dataset.split, fingerprint=uuid4().hex)
         found = self._dataset.with_format(None)
-        if rows < self.rows:
-            found = found.select(range(rows))
+        if len(added) < self.rows:
+            found = found.select(range(len(added)))
         with _no_bars():
-            # A column that is left out may have the name of an added one.
-            found = found.select_columns(names) if names else None
-            for name, column in added.items():
-                if found is None:
-                    found = datasets.Dataset(pa.table({name: column}), fingerprint=uuid4().hex)
-                else:  # With no fingerprint, it would hash every value.
-                    found = found.add_column(name, column, new_fingerprint=uuid4().hex)
+            found = found.select_columns(names)
+            for name, column in zip(added.column_names, added.columns, strict=True):
+                # With no fingerprint given, it would hash every value.
+                found = found.add_column(name, column, new_fingerprint=uuid4().hex)
         shown = self._dataset.format
         if set(shown["columns"]) == set(self.names):
             shown["columns"] = None
         else:
-            shown["columns"] = [*(name for name in shown["columns"] if name in names), *added]
+            shown["columns"] = [
+                *(name for name in shown["columns"] if name in names),
+                *added.column_names,
+            ]
         return found.with_format(**shown.pop("format_kwargs"), **shown)
 
 

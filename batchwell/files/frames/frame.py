@@ -1,6 +1,6 @@
 """What a job needs of a table in memory, whichever library's it is."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -21,8 +21,8 @@ class Frame(Protocol):
     def read(self, at: int, start: int, stop: int) -> Column:
         """Some rows of the column at that place. In a list, an `InputError` fails its row."""
 
-    def extended(self, kept: list[int] | None, rows: int, added: Mapping[str, pa.Array]) -> Any:
-        """A new table of the library's: the first rows of the kept columns, and the added ones."""
+    def extended(self, kept: list[int] | None, added: pa.Table) -> Any:
+        """A new table of the library's: the kept columns, cut to the length of the added ones."""
 
     def name_of(self, label: Any) -> Any:
         """The name of the column that has this label. Anything else comes back as it is."""

@@ -1,7 +1,8 @@
 """pandas' DataFrame. A vector is a NumPy array in a cell, as `read_parquet` gives it."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable
 from contextlib import suppress
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -36,14 +37,12 @@ class PandasFrame(Frame):
         values[column.isna().to_numpy()] = None
         return values.tolist()
 
-    def extended(
-        self, kept: list[int] | None, rows: int, added: Mapping[str, pa.Array]
-    ) -> pd.DataFrame:
-        frame = self._frame.iloc[:rows, slice(None) if kept is None else kept]
+    def extended(self, kept: list[int] | None, added: pa.Table) -> pd.DataFrame:
+        frame = self._frame.iloc[: len(added), slice(None) if kept is None else kept]
         # Before pandas 3, a shallow copy would share its later changes with the input.
         frame = frame.copy(deep=pd.__version__.startswith(("1.", "2.")))
         below = ("",) * (frame.columns.nlevels - 1)
-        for name, column in added.items():
+        for name, column in zip(added.column_names, added.columns, strict=True):
             # With the same index, nothing is aligned, and so labels may repeat.
             series = _series(column).set_axis(frame.index)
             frame.insert(frame.shape[1], (name, *below) if below else name, series, True)
@@ -55,28 +54,27 @@ def _name(label: Hashable) -> str:
     return ".".join(filter(None, map(str, parts)))
 
 
-def _series(column: pa.Array) -> pd.Series:
+def _series(column: pa.ChunkedArray) -> pd.Series:
     kind = column.type
     if kind.num_fields or kind == cells.JSON:
-        return pd.Series(_objects(column), dtype=object, copy=False)
+        values = chain.from_iterable(map(_objects, column.chunks))
+        return pd.Series(np.fromiter(values, object, len(column)), dtype=object, copy=False)
     if column.null_count and (pa.types.is_integer(kind) or kind == pa.bool_()):
         # NumPy's types would make floats of the integers, and round the long ones.
         return pd.Series(column, dtype=pd.ArrowDtype(kind)).convert_dtypes()
     return column.to_pandas().copy()  # Arrow's memory is read-only.
 
 
-def _objects(column: pa.Array) -> np.ndarray:
+def _objects(column: pa.Array) -> Iterable[Any]:
     """Lists of numbers as arrays, and other values as Python's."""
-    found = np.full(len(column), None)
-    rows: Any = None
     present = column.drop_null()
-    if cells.is_list(column.type) and (items := cells.as_numpy(present.flatten())) is not None:
-        if pa.types.is_fixed_size_list(column.type):
-            rows = items.reshape(len(present), column.type.list_size, *items.shape[1:]).copy()
-        else:
-            rows = np.split(items.copy(), np.cumsum(present.value_lengths())[:-1])
-    rows = cells.values(present) if rows is None else rows
-    found[column.is_valid().to_numpy(zero_copy_only=False)] = np.fromiter(
-        rows, object, len(present)
-    )
-    return found
+    if not cells.is_list(column.type) or (items := cells.as_numpy(cells.items_of(present))) is None:
+        return cells.values(column)
+    items = items.copy()  # Arrow's memory is read-only.
+    if pa.types.is_fixed_size_list(column.type):
+        rows = iter(items.reshape(len(present), column.type.list_size, *items.shape[1:]))
+    else:
+        rows = iter(np.split(items, np.cumsum(present.value_lengths())[:-1]))
+    if len(present) == len(column):
+        return islice(rows, len(column))
+    return (next(rows) if is_valid else None for is_valid in column.is_valid().to_pylist())

@@ -1,7 +1,5 @@
 """Polars' DataFrame. A vector is an `Array`."""
 
-from collections.abc import Mapping
-
 import polars as pl
 import pyarrow as pa
 
@@ -18,9 +16,7 @@ class PolarsFrame(Frame):
         is_foreign = column.dtype in (pl.Object, pl.Int128, pl.UInt128)
         return column.to_list() if is_foreign else column.to_arrow()
 
-    def extended(
-        self, kept: list[int] | None, rows: int, added: Mapping[str, pa.Array]
-    ) -> pl.DataFrame:
-        first = self._frame.head(rows).get_columns()
+    def extended(self, kept: list[int] | None, added: pa.Table) -> pl.DataFrame:
+        first = self._frame.head(len(added)).get_columns()
         columns = first if kept is None else [first[at] for at in kept]
-        return pl.DataFrame([*columns, *(pl.Series(name, new) for name, new in added.items())])
+        return pl.DataFrame([*columns, *pl.DataFrame(added).get_columns()])

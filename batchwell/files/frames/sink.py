@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from batchwell.errors import InputError
@@ -58,10 +59,16 @@ class FrameSink(Sink):
         """The table with the outputs, of the types that a Parquet file would have."""
         parts = [tables.conform(part, self._schema) for part in self._parts]
         schema = number_types.choose(self._schema, lambda: parts)
-        whole = pa.concat_tables(tables.conform(p, schema) for p in parts or [tables.empty(schema)])
-        added = layout.outputs(whole, self._output_column, self._names)
+        # Part by part, as one array holds only 2 GiB of texts or bytes.
+        added = pa.concat_tables(
+            self._laid_out(tables.conform(part, schema)) for part in parts or [tables.empty(schema)]
+        )
+        return self._frame.extended(self._kept, added)
+
+    def _laid_out(self, part: pa.Table) -> pa.Table:
+        added = layout.outputs(part, self._output_column, self._names)
         if self._error_column:
-            failed = {each.row: each.cause for each in causes.failures(self._parts)}
-            texts = pa.array(failed.values(), pa.string())
-            added[self._error_column] = cells.spread(texts, list(failed), len(whole))
-        return self._frame.extended(self._kept, len(whole), added)
+            texts = pa.array([each.cause for each in causes.failures([part])], pa.string())
+            places = np.flatnonzero(part[tables.ERROR].is_valid().to_numpy())
+            added[self._error_column] = cells.spread(texts, places, len(part))
+        return pa.table(added)
