@@ -154,6 +154,11 @@ def test_their_revoke_cancels_it(site, shop, size):
     gate.open()
 
 
+def test_a_step_may_name_its_queue(site, shop):
+    (shop.infer([1]).set(queue="gpu0") | shop.save.s().set(queue="io")).delay()
+    until(lambda: site.redis.llen("io") == 1)
+
+
 def test_a_partial_result_is_a_dict(shop):
     result = get(shop.infer(["raise", 1], "probe", partial=True))
     assert (result["rows"], list(result["errors"]), len(result["outputs"])) == ([1], ["0"], 1)
@@ -178,6 +183,20 @@ def test_the_workers_log_has_no_row(site, shop):
         get(chord([shop.infer([["quote", "private"]], "probe") for _ in "ab"], shop.save.s()))
     until(lambda: "Chord" in site.ours.log() and "raised expected" in site.ours.log())
     assert "private" not in site.ours.log()
+
+
+def test_the_results_may_have_a_prefix_and_a_database_of_their_own(site):
+    results = site.url.removesuffix("0") + "1"
+    site.start_worker(
+        "gpu1",
+        BATCHWELL_REDIS_URL=f"{site.url}?prefix=ml",
+        CELERY_RESULT_BACKEND=f"{results}?prefix=ml",
+    )
+    with celery.Celery(broker=site.url, backend=results, set_as_current=False) as app:
+        prefix = {"global_keyprefix": "ml:"}
+        app.conf.update(broker_transport_options=prefix, result_backend_transport_options=prefix)
+        steps = infer_signature([1] * 20, app=app) | infer_signature(model="probe", app=app)
+        assert {(output["row"], output["tag"]) for output in get(steps)} == {(2, "gpu1")}
 
 
 def test_it_needs_nothing_from_our_tasks(site):

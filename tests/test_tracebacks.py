@@ -1,5 +1,6 @@
 """A predictor's traceback: who gets it, who does not, and what it costs."""
 
+import asyncio
 import pickle
 import traceback
 
@@ -78,6 +79,16 @@ def test_it_goes_with_the_error(faulty, before, model, method):
     partial = faulty.client.infer(batch, model, timeout=60, partial=True)
     for error in (raised.value, partial.errors[before], pickle.loads(pickle.dumps(raised.value))):
         assert_whole(error, method)
+
+
+def test_callers_who_share_a_request_each_get_their_own(faulty):
+    async def call_all():
+        calls = (faulty.client.ainfer([f"secret {n}."], timeout=60) for n in range(60))
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    for n, error in enumerate(asyncio.run(call_all())):
+        assert ", in parse\n" in error.traceback and error.traceback in error.__notes__
+        assert f"secret {n}." in error.traceback or "secret" not in error.traceback
 
 
 def test_it_ends_a_stream(faulty):

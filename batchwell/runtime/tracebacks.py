@@ -43,20 +43,20 @@ class Tracebacks:
 def place(error: BaseException) -> Hashable:
     """Equal for errors with the same outline, and far quicker to make."""
     return tuple(
-        (type(each), *((frame.f_code, line) for frame, line in traceback.walk_tb(_frames(each))))
+        (type(each), *((frame.f_code, line) for frame, line in traceback.walk_tb(own_frames(each))))
         for each in _chain(error)
     )
 
 
 def whole(error: BaseException) -> str:
-    return _bounded(traceback.format_exception(type(error), error, _frames(error)))
+    return _bounded(traceback.format_exception(type(error), error, own_frames(error)))
 
 
 def outline(error: BaseException) -> str:
     parts = []
     for each in reversed(_chain(error)):
         parts += ["\nThat led to:\n\n"] if parts else []
-        parts += ["Traceback (most recent call last):\n", *traceback.format_tb(_frames(each))]
+        parts += ["Traceback (most recent call last):\n", *traceback.format_tb(own_frames(each))]
         parts += [f"{type(each).__name__}\n"]
     return _bounded(parts)
 
@@ -71,12 +71,14 @@ def _chain(error: BaseException) -> list[BaseException]:
     return chain
 
 
-def _frames(error: BaseException) -> TracebackType | None:
+def own_frames(error: BaseException) -> TracebackType | None:
     """From the predictor's own method on, unless the error arose before that."""
-    entry = error.__traceback__
-    while entry and entry.tb_frame.f_code.co_filename.startswith(_RUNTIME):
+    first = entry = error.__traceback__
+    while entry:
+        if entry.tb_frame.f_code.co_filename.startswith(_RUNTIME):
+            first = entry.tb_next
         entry = entry.tb_next
-    return entry or error.__traceback__
+    return first or error.__traceback__
 
 
 def _bounded(parts: Iterable[str]) -> str:
