@@ -38,10 +38,14 @@ class InProcess:
         **settings: Any,
     ) -> None:
         if model is None or isinstance(model, str | Path):
-            self._model = LoadedModel(_named(model and str(model), device, settings))
+            self._model = LoadedModel(_named(str(model or ""), device, settings))
         else:
             self._model = LoadedModel(*_given(model, device, settings))
         self._model.warm()
+
+    @property
+    def kind(self) -> str | None:
+        return self._model.kind
 
     @property
     def predictor(self) -> Any:
@@ -102,9 +106,9 @@ def _received(batch: Any) -> Batch:
     return batches.as_batch(wire.loads(unsendable.encode(batches.as_batch(batch), False)))
 
 
-def _named(model: str | None, device: str, changes: dict[str, Any]) -> Load:
+def _named(model: str, device: str, changes: dict[str, Any]) -> Load:
     found = config.load(path := config.config_path())
-    if (model := model or found.default_model) is None:
+    if not (model := model or found.default_model or ""):
         raise InputError(f"Name a model: {', '.join(found.models)}.")
     found = found.only(model, changes.get("kind"))
     name = found.default_model or model

@@ -14,7 +14,7 @@ from batchwell.celery_ext.app import App
 from batchwell.config import address
 from batchwell.config.address import DEFAULT_URL, Address
 from batchwell.errors import BatchwellError, ConfigError
-from client import children, jobs, models, run, serve, tables, terminal
+from client import children, jobs, models, run, serve, tables, terminal, trying
 from client import doctor as checks
 from client import status as report
 from client.capacity import accelerators, measuring
@@ -52,6 +52,7 @@ def _options(
 
 
 cli.command()(run.run)
+cli.command("try")(trying.try_model)
 cli.command()(serve.serve)
 cli.command()(measuring.load)
 cli.command()(measuring.tune)

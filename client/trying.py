@@ -39,7 +39,7 @@ def try_model(
     model: Annotated[
         str | None, typer.Option(help="A configured name, module:Class, a hub id or a folder.")
     ] = None,
-    kind: Annotated[str | None, typer.Option(help="If the model's files do not say.")] = None,
+    kind: terminal.Kind = None,
     param: Annotated[
         list[str] | None, typer.Option(help="A parameter, as JSON or text.", metavar="NAME=VALUE")
     ] = None,
@@ -64,6 +64,8 @@ def try_model(
     # What the predictor prints must not mix with JSON.
     with _reporting(debugs), redirect_stdout(sys.stderr if as_json else sys.stdout):
         loaded = InProcess(model, kind=kind, device=device.torch_name)
+        if loaded.kind and not kind:
+            print(f'Its kind is "{loaded.kind}".', file=sys.stderr)
         made = loaded.stream(batch, params) if stream else batches.rows(loaded.infer(batch, params))
         if as_json:
             listed = list(made)

@@ -9,10 +9,12 @@ import threading
 import numpy as np
 import predictors
 import pytest
+import tiny
 from harness import BIN, ROOT, column
+from loaded import untimed
 from typer.testing import CliRunner
 
-from batchwell import ConfigError, InputError, Predictor, PredictorError
+from batchwell import ConfigError, InputError, ModelLoadError, Predictor, PredictorError
 from batchwell.testing import InProcess
 from client.cli import cli
 
@@ -82,11 +84,12 @@ def test_a_source_is_set_before_loading(folder):
         (predictors.Scaled(1), {"options": {"scale": 2}}, "options are for a class"),
         (predictors.Echo, {"max_batch_row": 2}, "Did you mean 'max_batch_rows'"),
         ("twice", {}, "Try one of its steps: triple"),
+        ("predictors:Ecko", {}, "no class 'Ecko'. Did you mean 'Echo'"),
         ("tripel", {}, "Did you mean 'triple'"),
     ],
 )
 def test_a_wrong_model_is_refused(model, settings, message):
-    with pytest.raises((InputError, ConfigError), match=message):
+    with pytest.raises((InputError, ConfigError, ModelLoadError), match=message):
         InProcess(model, **settings)
 
 
@@ -196,6 +199,15 @@ def test_try_takes_rows_of_each_form(folder, form, row, output):
 def test_try_refuses_rows_of_another_form(form, rows, message):
     with pytest.raises(InputError, match=message):
         tried("--as", form, *rows)
+
+
+def test_try_takes_a_folder_and_a_kind(folder):
+    tiny.save(folder / "tiny", "bert", "AutoModelForSequenceClassification")
+    with untimed():
+        (labelled,) = json.loads(tried("--model=tiny", "--json", "the ferry"))
+        (vector,) = json.loads(tried("--model=tiny", "--kind=embed", "--json", "the ferry"))
+    assert "LABEL_" in str(labelled)
+    assert len(vector) == 16
 
 
 def test_try_stops_at_a_breakpoint_and_at_an_exception():

@@ -6,7 +6,7 @@ import traceback
 
 import msgspec
 import pytest
-from harness import gateway_site
+from harness import PROBE, gateway_site
 
 from batchwell import PredictorError
 from batchwell.data import failures
@@ -29,6 +29,11 @@ class Predicts(Predictor):
 
     def stream(self, batch):
         yield 0, parse(batch[0])
+
+class Alone(Predictor):
+    def predict(self, batch):
+        assert len(batch) == 1
+        return batch
 
 class Prepares(Predictor):
     def prepare(self, batch):
@@ -123,6 +128,33 @@ def test_many_bad_rows_share_theirs_and_none_quotes_another_row(faulty, model):
             assert batch[row] in error.traceback or "secret" not in error.traceback
     stored = faulty.redis.get(f"celery-task-meta-{job.id}")
     assert 0 < stored.count(b", in predict\n") < 10
+
+
+def test_the_log_has_each_outline_once_and_no_row(site):
+    site.write("faulty.py", FAULTY)
+    site.configure(f'{CONFIG}{PROBE}[models.alone]\npredictor = "faulty:Alone"')
+    worker = site.worker("gpu0", "-l", "info")
+    batch = [row for n in range(30) for row in ("good", f"secret {n}", "refuse")]
+    assert len(site.client.infer(batch, timeout=60, partial=True).errors) == 60
+    for call in (site.client.infer, site.client.stream):
+        with pytest.raises(PredictorError):
+            list(call(["secret"], timeout=60))
+    assert site.client.infer([], timeout=60) == []
+    assert site.client.infer(["a", "b"], "alone", timeout=60) == ["a", "b"]
+    with pytest.raises(PredictorError):
+        site.client.infer(["segfault"], "probe", timeout=60)
+    log = worker.log()
+    assert "secret" not in log and "not this one" not in log
+    assert log.count("Model 'predicts' raised") == log.count("\nValueError\n") == 2
+    assert "Model 'alone' raised" in log and "assert len(batch) == 1" in log
+    assert " in _misbehave" in log
+
+
+def test_the_log_has_the_traceback_of_a_failed_load(site):
+    site.configure('[models.it]\npredictor = "predictors:FailsToLoad"')
+    site.start_worker("gpu0", "--logfile=it.log").wait()
+    log = (site.folder / "it.log").read_text()
+    assert ", in load\n" in log and "\nFileNotFoundError: weights.bin is missing" in log
 
 
 def test_the_gateway_hands_out_none(faulty):

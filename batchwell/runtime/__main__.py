@@ -1,13 +1,14 @@
 """A predictor process: `python -m batchwell.runtime <socket's file descriptor>`."""
 
+import faulthandler
 import gc
 import os
 import signal
 import socket
 import sys
-import traceback
 
 from batchwell.errors import BatchwellError
+from batchwell.runtime import tracebacks
 from batchwell.runtime.engine import Engine
 from batchwell.runtime.model import LoadedModel, describe
 from batchwell.runtime.protocol import Credit, Drain, Drop, Load, LoadFailed, Loading, Pipe, Run
@@ -18,6 +19,7 @@ from batchwell.system.threads import Essential
 
 def main() -> None:
     _leave_stopping_to_the_worker()
+    faulthandler.enable(all_threads=False)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
     # The worker learns of a crash when this socket closes, so no forked helper may hold it open.
@@ -29,9 +31,8 @@ def main() -> None:
         with stages.listening(lambda stage: pipe.send(Loading(stage))):
             model = _loaded(load)
     except BaseException as error:
-        if not isinstance(error, BatchwellError):
-            traceback.print_exc()
-        pipe.send(LoadFailed(describe(error)))
+        traceback = None if isinstance(error, BatchwellError) else tracebacks.whole(error)
+        pipe.send(LoadFailed(describe(error), traceback))
         exit_now(1)
     engine = Engine(model, pipe)
     pipe.send(model.ready())

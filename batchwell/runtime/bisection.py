@@ -115,6 +115,7 @@ class Bisection:
     def _row_failed(self, work: RunState, place: int, cause: Exception, retry: _Retry) -> None:
         kind, run = InputError if isinstance(cause, InputError) else PredictorError, work.run
         lead, row = f"Model {self._model.name!r} failed", run.first_row + place
+        self._calls.log(cause)
         traceback = work.tracebacks.of(cause) if kind is PredictorError else None
         error = failures.on_row(kind, lead, row, describe(cause), cause, traceback)
         work.errors.append(RowError.of(error))

@@ -10,10 +10,12 @@ from typing import Any, Literal
 
 from batchwell.data import batches, wire
 from batchwell.data.batches import Batch, Indices
+from batchwell.errors import InputError
+from batchwell.runtime import tracebacks
 from batchwell.runtime.cores import Share
-from batchwell.runtime.device_errors import is_device_fault
-from batchwell.runtime.model import LoadedModel, describe
-from batchwell.runtime.protocol import Began, Broke, Ended, Piece, Pipe
+from batchwell.runtime.device_errors import is_device_fault, is_out_of_memory
+from batchwell.runtime.model import LoadedModel, OutputError, describe
+from batchwell.runtime.protocol import Began, Broke, Ended, Piece, Pipe, Raised
 from batchwell.runtime.scheduler import Numbers
 from batchwell.runtime.work import MicroBatch, RunState, cost
 from batchwell.system.processes import exit_now
@@ -26,6 +28,7 @@ class Calls:
         self._model, self._pipe = model, pipe
         self._numbers = itertools.count()
         self._this_thread = threading.local()
+        self._logged = tracebacks.Logged()
         torch = sys.modules.get("torch")
         self.own_threads: int = torch.get_num_threads() if torch else 0
         """The number of threads that torch started with."""
@@ -65,6 +68,11 @@ class Calls:
                     return spent
         return None
 
+    def log(self, error: BaseException) -> None:
+        """Have the worker log where the predictor raised, unless it has lately done so."""
+        if not isinstance(error, InputError | OutputError) and self._logged.add(error):
+            self._pipe.send(Raised(tracebacks.outline(error)))
+
     def _prepare(
         self, work: RunState, batch: Batch, places: Indices, given: list[Any]
     ) -> tuple[Batch, Numbers]:
@@ -102,8 +110,11 @@ class Calls:
             yield given
         except Exception as error:
             if is_device_fault(error, given):
-                self._pipe.send(Broke(describe(error)))
+                self._pipe.send(Broke(describe(error), tracebacks.outline(error)))
                 exit_now(1)
+            # Even if its rows then succeed in smaller batches, as no caller would learn of it.
+            if size and not is_out_of_memory(error, given):
+                self.log(error)
             self._pipe.send(Ended(number, 0, 0.0))
             raise
         seconds, part = time.monotonic() - started, getattr(self._this_thread, "part", 1)

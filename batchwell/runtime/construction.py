@@ -7,7 +7,7 @@ from pathlib import Path
 
 from batchwell.config import environment
 from batchwell.config.settings import KINDS, ModelSettings
-from batchwell.errors import ModelLoadError
+from batchwell.errors import ModelLoadError, suggest
 from batchwell.predictor import Predictor
 from batchwell.system import stages
 from batchwell.weights import detection, sources
@@ -42,6 +42,17 @@ def _users_class(name: str, folder: Path) -> type[Predictor]:
         raise ModelLoadError(
             f"There is no module {error.name!r} in {' or '.join(folders)}, nor an installed one."
         ) from None
-    if not (isinstance(found, type) and issubclass(found, Predictor)):
+    except AttributeError as error:
+        module, _, wanted = name.partition(":")
+        if error.obj is None or error.obj is not sys.modules.get(module) or error.name != wanted:
+            raise
+        classes = [n for n, each in vars(error.obj).items() if _is_predictor(each)]
+        choices = suggest(wanted, set(classes) - {Predictor.__name__})
+        raise ModelLoadError(f"The module {module!r} has no class {wanted!r}. {choices}") from None
+    if not _is_predictor(found):
         raise ModelLoadError(f"{name} must be a subclass of batchwell.Predictor.")
     return found
+
+
+def _is_predictor(found: object) -> bool:
+    return isinstance(found, type) and issubclass(found, Predictor)

@@ -142,5 +142,6 @@ class Engine:
             self.queue.fail(work, Failure.of(error))
         except BaseException as cause:
             failed = PredictorError(f"Model {self._model.name!r}: {describe(cause)}")
+            self._calls.log(cause)
             fields = Fields.caused_by(cause, tracebacks.whole(cause))
             self.queue.fail(work, Failure.of(fields.put_on(failed)))

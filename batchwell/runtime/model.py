@@ -33,6 +33,7 @@ _ROWS_WITH_COSTS = 1024
 _CPU_TOKENS = 1024
 _GPU_TOKENS = 16384
 _MOST_EXAMPLE_BYTES = 2**22
+_LIBRARIES = (os.fspath(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
 
 
 class OutputError(PredictorError):
@@ -40,9 +41,11 @@ class OutputError(PredictorError):
 
 
 class LoadedModel:
-    def __init__(self, load: Load) -> None:
-        self.name = load.model
-        predictor, self.kind = construct(load.settings, Path(load.folder))
+    def __init__(self, load: Load, predictor: Predictor | None = None) -> None:
+        """It makes the predictor that the settings name, unless it is given one."""
+        self.name, self.kind = load.model, None
+        if predictor is None:
+            predictor, self.kind = construct(load.settings, Path(load.folder))
         self._predictor, sourced = predictor, None
         if load.settings.predictor and load.settings.sources:
             predictor.source, sourced = sources.load(load.settings.sources[0], Path(load.folder))
@@ -78,6 +81,10 @@ class LoadedModel:
         )
         if self.choice:
             self.choice = msgspec.structs.replace(self.choice, batch_tokens=self.budget.tokens)
+
+    @property
+    def predictor(self) -> Predictor:
+        return self._predictor
 
     @property
     def is_quick_to_prepare(self) -> bool:
@@ -226,8 +233,7 @@ def describe(error: BaseException) -> str:
     """An error from a predictor, with the last line of its own code that it came through."""
     if isinstance(error, BatchwellError):
         return failures.encodable(str(error))
-    frames = traceback.extract_tb(error.__traceback__)
-    library = (os.fspath(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
-    own = [frame for frame in frames if not frame.filename.startswith(library)]
-    where = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    frames = [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
+    own = [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
+    where = f" ({Path(own[-1][0]).name}, line {own[-1][1]})" if own else ""
     return failures.encodable(f"{type(error).__name__}: {error}{where}")

@@ -86,6 +86,7 @@ class Loading(_Message, frozen=True):
 
 class LoadFailed(_Message, frozen=True):
     cause: str
+    traceback: str | None = None
 
 
 class Began(_Message, frozen=True):
@@ -115,6 +116,13 @@ class Broke(_Message, frozen=True):
     """A call has left the device unusable."""
 
     cause: str
+    outline: str
+
+
+class Raised(_Message, frozen=True):
+    """For the worker's log: a traceback with no messages, as they may quote a row."""
+
+    outline: str
 
 
 class Shrunk(_Message, frozen=True):
@@ -151,8 +159,10 @@ class Failed(_Message, frozen=True):
     failure: Failure
 
 
-Message = (Load | Run | Drop | Credit | Drain) | (
-    Loading | Ready | LoadFailed | Began | Ended | Broke | Shrunk | Piece | Done | Returned | Failed
+Message = (
+    (Load | Run | Drop | Credit | Drain)
+    | (Loading | Ready | LoadFailed)
+    | (Began | Ended | Broke | Raised | Shrunk | Piece | Done | Returned | Failed)
 )
 
 _SMALL_BYTES = 2**15

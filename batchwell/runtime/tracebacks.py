@@ -4,6 +4,8 @@ An exception's message may quote a row. So there are two forms: the whole traceb
 own caller, and its outline, which has only the frames and the exceptions' types.
 """
 
+import threading
+import time
 import traceback
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -15,6 +17,7 @@ from batchwell.data.failures import encodable
 MAX_CHARACTERS = 8000
 _MAX_CHARACTERS_IN_A_PART = 1000
 _MAX_PLACES = 16
+_LOG_AGAIN_AFTER_S = 60
 _RUNTIME = f"{Path(__file__).parent}/"
 
 
@@ -40,6 +43,25 @@ class Tracebacks:
         return first.whole if first.messages == messages else first.outline
 
 
+class Logged:
+    """The places that have been logged lately, in the whole process."""
+
+    def __init__(self) -> None:
+        self._places: set[Hashable] = set()
+        self._until, self._lock = 0.0, threading.Lock()
+
+    def add(self, error: BaseException) -> bool:
+        """True if the error is to be logged."""
+        where = place(error)
+        with self._lock:
+            if (now := time.monotonic()) > self._until:
+                self._places, self._until = set(), now + _LOG_AGAIN_AFTER_S
+            if where in self._places or len(self._places) >= _MAX_PLACES:
+                return False
+            self._places.add(where)
+            return True
+
+
 def place(error: BaseException) -> Hashable:
     """Equal for errors with the same outline, and far quicker to make."""
     return tuple(
@@ -53,7 +75,7 @@ def whole(error: BaseException) -> str:
 
 
 def outline(error: BaseException) -> str:
-    parts = []
+    parts: list[str] = []
     for each in reversed(_chain(error)):
         parts += ["\nThat led to:\n\n"] if parts else []
         parts += ["Traceback (most recent call last):\n", *traceback.format_tb(own_frames(each))]

@@ -21,8 +21,8 @@ def _without_message(record: logging.LogRecord) -> bool:
         case {
             "name": names.INFER | names.INFER_JSON | names.CHUNK | names.GATHER,
             "exc": str(error),
-        }:
-            record.args = {**record.args, "exc": _name_alone(error)}
+        } as context:
+            record.args = {**context, "exc": _name_alone(error)}
         case (chord, Exception(__cause__=BatchwellError() as cause)):
             record.args, record.exc_info = (chord, _name_alone(repr(cause))), None
     return True

@@ -27,6 +27,7 @@ class Crash(Exception):
     """The calls of the predictor that may have caused it."""
     weight: Fraction
     """The part of the blame that it puts on a row that was alone."""
+    traceback: str | None = None
 
 
 class OpenCalls:
@@ -54,9 +55,9 @@ class OpenCalls:
         cause = f"it gave no answer within its timeout_s of {timeout_s:g}"
         return Crash(cause, [call] if call else [], Fraction(1))
 
-    def fault(self, cause: str) -> Crash:
+    def fault(self, cause: str, traceback: str) -> Crash:
         """Any call may be the first to meet the error that another has caused on the device."""
-        return Crash(cause, [call for _, call in self._open.values()], Fraction(1))
+        return Crash(cause, [call for _, call in self._open.values()], Fraction(1), traceback)
 
     def death(self, cause: str, returncode: int) -> Crash:
         # SIGKILL comes from the kernel when memory runs out, but from people too.
@@ -93,7 +94,8 @@ class CrashHistory:
     def _blame_row(self, row: int, crash: Crash) -> None:
         is_one_too_many = len(self.errors) == _MAX_BLAMED_ROWS
         cause = f"{crash.cause}." + f" So have {_MAX_BLAMED_ROWS} rows near it." * is_one_too_many
-        error = failures.on_row(PredictorError, f"Model {self._model!r} crashed", row, cause)
+        lead = f"Model {self._model!r} crashed"
+        error = failures.on_row(PredictorError, lead, row, cause, traceback=crash.traceback)
         if is_one_too_many or not self._work.is_partial:
             raise error
         self.errors.append(RowError.of(error))

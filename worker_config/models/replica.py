@@ -16,6 +16,7 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 
 from batchwell.data import wire
+from batchwell.data.failures import Fields
 from batchwell.data.wire import Buffer
 from batchwell.errors import ModelLoadError
 from batchwell.runtime import protocol
@@ -50,7 +51,7 @@ class Replica:
         self._outcomes: dict[int, futures.Future[Outputs]] = {}
         self._held: dict[int, Work] = {}
         self._is_closed = False
-        self._load_failure: str | None = None
+        self._load_failure: protocol.LoadFailed | None = None
         self._pauses: Iterator[float] = iter(())
         self._pieces: dict[int, queue.SimpleQueue[Buffer | None]] = {}
         self.loaded = protocol.Ready(None, "", False, None)
@@ -205,14 +206,19 @@ class Replica:
                 self._take(ticket).set_result(
                     Outputs(body, row_errors, truncated, started, model_s)
                 )
-            case protocol.LoadFailed(cause):
-                self._load_failure = cause
+            case protocol.LoadFailed(_, traceback):
+                self._load_failure = message
+                if traceback:
+                    self._log(traceback)
+            case protocol.Raised(outline):
+                self._log(outline)
             case protocol.Failed(ticket, failure):
                 self._take(ticket).set_exception(failure.error())
             case protocol.Returned(ticket):
                 self._take(ticket).set_exception(Requeue())
-            case protocol.Broke(cause):
-                raise calls.fault(cause.splitlines()[0])
+            case protocol.Broke(cause, outline):
+                self._log(outline)
+                raise calls.fault(cause.splitlines()[0], outline)
             case protocol.Shrunk(tokens):
                 self._remember_budget(tokens)
             case protocol.Loading(stage):
@@ -224,6 +230,9 @@ class Replica:
                     self._pauses = iter(_PAUSES_BETWEEN_LOADS_S)
                     self._state.notify_all()
                 self._on_change()
+
+    def _log(self, traceback: str) -> None:
+        logger.error("Model %r raised an exception.\n%s", self._load.model, traceback)
 
     def _remember_budget(self, tokens: int) -> None:
         settings = replace(self._load.settings, max_batch_tokens=tokens)
@@ -254,10 +263,12 @@ class Replica:
             self.restarts += 1
             logger.error("Model %r crashed: %s. Starting another.", self._load.model, crash.cause)
         else:
-            self._after_failed_load(self._load_failure or crash.cause)
+            failed = self._load_failure or protocol.LoadFailed(crash.cause)
+            self._after_failed_load(failed.cause, failed.traceback)
 
-    def _after_failed_load(self, cause: str) -> None:
+    def _after_failed_load(self, cause: str, traceback: str | None = None) -> None:
         error = ModelLoadError(f"Model {self._load.model!r} failed to load: {cause}")
+        Fields(traceback=traceback).put_on(error)
         with self._state:
             if pause := next(self._pauses, None):
                 logger.error("%s. Trying again.", error)
