@@ -375,6 +375,13 @@ def test_failed_rows_are_in_a_warning_or_a_column(run, make, recwarn):
     assert not [each for each in recwarn if each.category is RuntimeWarning]
 
 
+def test_a_hopeless_table_is_given_up_early(run):
+    run(pd.DataFrame({"text": texts(500)}))
+    with pytest.raises(ErrorBudgetError) as raised:
+        run(pd.DataFrame({"text": ["bad"] * 3000}))
+    assert int(str(raised.value).split()[0].replace(",", "")) < 1000
+
+
 def test_the_error_budget(run):
     frame = pd.DataFrame({"text": ["bad", "bad", "row 2"]})
     for table, options in ((frame[:2], {}), (frame, {"max_errors": 1})):

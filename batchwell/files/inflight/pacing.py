@@ -11,7 +11,8 @@ second's work) longer than what is left of the one before it, and they finish a 
 
 _FIRST_ROWS, _GROWTH = 16, 16
 _STEP_S = 1.0
-_FIRST_STEPS = sum(range(SECTIONS + 1))
+_WINDOW_STEPS = sum(range(SECTIONS + 1))
+_PROBE_ROWS = 256
 _STEP_BYTES_EACH, _MAX_STEP_BYTES = 2**24, 2**26
 
 
@@ -27,13 +28,17 @@ class Pacing:
         self._trusted_rows = _FIRST_ROWS
         """The most rows in a step, per replica. It starts low, as outputs may be of any size."""
         self._row_bytes = 1.0
-        self._all_rows = 0
+        self._planned: list[int] = []
 
     def start_warm(self, cluster: Cluster, all_rows: int) -> None:
-        """Go by the outputs that the workers have seen from others, as `Client.infer` does."""
+        """Go by the outputs that the workers have seen from others, as `Client.infer` does.
+
+        A section costs more than a quick model's rows do, so rows that fit the window make two.
+        The first is small: failing is slow, and it spends the error budget if every row fails.
+        """
         if seen := max((each.output_bytes for each in cluster.serving(self._model)), default=0):
             self._row_bytes, self._trusted_rows = seen, chunking.MOST_ROWS
-            self._all_rows = all_rows
+            self._planned = [_PROBE_ROWS, max(all_rows - _PROBE_ROWS, 1)]
 
     def observe(self, rows: int, nbytes: int) -> None:
         """Learn from a finished section. `nbytes` is the size of its inputs and outputs."""
@@ -49,10 +54,11 @@ class Pacing:
         step = min(step, step_bytes / self._row_bytes, self._trusted_rows * replicas)
         step = max(int(min(step, (self._window or step * SECTIONS**2) / SECTIONS**2)), 1)
         chunk = max(min(chunk, step // replicas), 1)
-        all_rows, self._all_rows = self._all_rows, 0
-        if 0 < all_rows <= _FIRST_STEPS * step:  # One section costs less than three.
-            return Size(all_rows, int(SECTIONS * step_bytes), chunk)
+        nbytes = int(SECTIONS * step_bytes)
+        if self._planned and (rows := self._planned.pop(0)) <= _WINDOW_STEPS * step:
+            return Size(rows, nbytes, chunk)
+        self._planned.clear()
         # At the highest rates, only many replicas are worth a still larger window.
         most = max(2 * chunking.MOST_ROWS, SECTIONS * chunk * (replicas - 1))
         rows = min(rows_left + step, SECTIONS * step, most)
-        return Size(max(rows // chunk, 1) * chunk, int(SECTIONS * step_bytes), chunk)
+        return Size(max(rows // chunk, 1) * chunk, nbytes, chunk)
