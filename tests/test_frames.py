@@ -243,6 +243,9 @@ def test_labels_need_not_be_text(run):
         (pd.Series(["a", None], dtype="string"), "'a'"),
         (pd.Series([7, None], dtype="Int64"), "np.int64(7)"),
         (pd.Series([7, None, pd.NA], dtype=object), "np.int64(7)"),
+        (pd.Series([0.5, None], dtype="float16"), "np.float16(0.5)"),
+        (pd.Series([0.5, None], dtype="Float32"), "np.float32(0.5)"),
+        (pd.Series([7, None], dtype="category"), "np.int64(7)"),
         (pd.Series([True, None], dtype="boolean"), "np.True_"),
         (pd.to_datetime(["2024-01-02", None]), "datetime.datetime(2024, 1, 2, 0, 0)"),
         (pd.Series([b"a", None, b""]), "b'a'"),
@@ -254,6 +257,13 @@ def test_labels_need_not_be_text(run):
 def test_whatever_pandas_calls_missing_is_an_empty_row(run, column, shown):
     first, *others = run(pd.DataFrame({"it": column}), "shows")["output"]
     assert first == shown and pd.isna(others).all()
+
+
+def test_a_period_is_not_sent_as_the_number_that_stores_it(run):
+    months = pd.Series(pd.period_range("2024-01", periods=1, freq="M"))
+    for column in (months, months.astype("category")):
+        with pytest.raises(ErrorBudgetError, match="type Period cannot be sent"):
+            run(pd.DataFrame({"x": [0.5], "it": column}), "echo", column=["x", "it"])
 
 
 def test_mixed_objects_reach_the_model_unchanged_or_fail_alone(run):
@@ -410,7 +420,8 @@ def test_a_mistake_is_named(run, options, cause):
         run(pd.DataFrame({"text": texts(2)}), **options)
 
 
-def test_what_is_not_a_table_is_told_where_to_go(cluster, run, tmp_path):
+def test_what_is_not_a_table_is_told_where_to_go(cluster, tmp_path):
+    run = cluster.client.map
     frame = pl.DataFrame({"text": texts(2)})
     for given, advice in [(frame.lazy(), "collect"), (frame["text"], "infer"), ("a.csv", "run")]:
         with pytest.raises(InputError, match=advice):
@@ -421,6 +432,8 @@ def test_what_is_not_a_table_is_told_where_to_go(cluster, run, tmp_path):
         with pytest.raises(InputError, match=r"client\.map"):
             cluster.client.run(make(frame.to_arrow()), tmp_path / "out.csv")
     assert not list(tmp_path.iterdir())
+    frame.write_csv(path := tmp_path / "in.csv")
+    assert cluster.client.run(pd.Series([path]), tmp_path / "out.csv").done == 2
 
 
 class Terminal(io.StringIO):
@@ -477,7 +490,7 @@ def test_only_the_tables_own_library_is_needed(cluster):
         import sys
         class Refuses:
             def find_spec(self, name, *_):
-                if name in ("pandas", "polars", "datasets", "tqdm"):
+                if name in ("pandas", "polars", "datasets"):
                     raise ModuleNotFoundError(name)
         sys.meta_path.insert(0, Refuses())
         import batchwell, pyarrow

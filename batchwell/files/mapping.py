@@ -60,6 +60,7 @@ def run(
 
 
 def _plan(frame: Frame, model: str | None, options: dict[str, Any]) -> Plan:
+    options = {name: value for name, value in options.items() if value is not None}
     for name in sorted(options.keys() - _OPTIONS):
         if name in (*Plan.__struct_fields__, "detach"):
             raise InputError(f"The option {name!r} is for files, and map has none. Use client.run.")
@@ -67,7 +68,7 @@ def _plan(frame: Frame, model: str | None, options: dict[str, Any]) -> Plan:
         raise InputError(f"Unknown option {name!r}. {suggest(name, choices)}")
     if options.get("encoding") and not (options.get("paths") or options.get("by_reference")):
         raise InputError("The option 'encoding' is for the files that are read with paths=True.")
-    named = {name: _named(frame, options.get(name)) for name in ("column", "keep")}
+    named = {name: _named(frame, options[name]) for name in options.keys() & {"column", "keep"}}
     if isinstance(dtype := options.get("dtype"), Mapping):
         named["dtype"] = {frame.name_of(label): kind for label, kind in dtype.items()}
     return make(os.devnull, os.devnull, model=model, **options | named)

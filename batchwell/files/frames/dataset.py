@@ -56,7 +56,7 @@ class DatasetFrame(Frame):
 def _file(stored: dict[str, Any] | None) -> str | bytes | InputError | None:
     """A picture or a recording is kept as its file's bytes, or else as its path."""
     if stored is None or stored["bytes"] or not stored["path"]:
-        return stored and stored["bytes"]
+        return stored["bytes"] if stored else None
     try:
         return contents.read(Place.at(stored["path"]), None)
     except InputError as error:

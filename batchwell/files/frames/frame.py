@@ -1,14 +1,14 @@
 """What a job needs of a table in memory, whichever library's it is."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import pyarrow as pa
 
 from batchwell.errors import InputError
 from batchwell.files.arrow import columns
 
-Column = pa.Array | pa.ChunkedArray | list[Any]
+Column: TypeAlias = pa.Array | pa.ChunkedArray | list[Any]
 
 
 class Frame(Protocol):

@@ -14,9 +14,10 @@ _FRAMES = {
     "pyarrow.RecordBatch": "arrow_table:ArrowFrame",
     "datasets.Dataset": "dataset:DatasetFrame",
 }
+_SERIES = "Give series.to_frame(), or use client.infer(series)."
 _ADVICE = {
-    "pandas.Series": "Give series.to_frame(), or use client.infer(series).",
-    "polars.Series": "Give series.to_frame(), or use client.infer(series).",
+    "pandas.Series": _SERIES,
+    "polars.Series": _SERIES,
     "polars.LazyFrame": "Give frame.collect().",
     "datasets.DatasetDict": 'Give one of its splits, such as dataset["train"].',
     "datasets.IterableDataset": "Give Dataset.from_list(list(dataset)), or a part of it at a time.",
@@ -34,14 +35,14 @@ def frame_of(table: Any) -> Frame:
 
 
 def is_table(value: Any) -> bool:
-    return _entry(value, _FRAMES | _ADVICE) is not None
+    """A Series is not one: it may be a list of paths."""
+    return _entry(value, _FRAMES | _ADVICE) not in (None, _SERIES)
 
 
 def _entry(value: Any, by_class: dict[str, str]) -> str | None:
     for path, entry in by_class.items():
         module, name = path.split(".")
-        if isinstance(kind := getattr(sys.modules.get(module), name, None), type) and isinstance(
-            value, kind
-        ):
+        kind = getattr(sys.modules.get(module), name, None)
+        if isinstance(kind, type) and isinstance(value, kind):
             return entry
     return None

@@ -68,7 +68,7 @@ def _typed(values: list[Any]) -> pa.Array | pa.ChunkedArray | None:
     kinds = set(map(type, present))
     if kinds <= {int, float}:
         return cells.column(values)
-    if len(kinds) == 1 and issubclass(*kinds, str | bytes | bool | np.number | np.bool_):
+    if len(kinds) == 1 and isinstance(present[0], str | bytes | bool | np.number | np.bool_):
         return pa.array(values) if kinds & {str, bytes} else cells.column(values)
     if kinds <= {list, tuple, np.ndarray} and len(set(map(len, present))) == 1:
         kind = cells.stored((vectors := cells.column(values)).type)

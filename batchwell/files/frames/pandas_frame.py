@@ -19,7 +19,7 @@ class PandasFrame(Frame):
         self.names = list(map(_name, frame.columns))
 
     def name_of(self, label: Any) -> Any:
-        is_label = isinstance(label, Hashable) and label in list(self._frame.columns)
+        is_label = isinstance(label, Hashable) and label in set(self._frame.columns)
         return _name(label) if is_label or isinstance(label, int) else label
 
     def read(self, at: int, start: int, stop: int) -> Column:
@@ -31,7 +31,7 @@ class PandasFrame(Frame):
             with suppress(pa.ArrowException, TypeError, UnicodeError, OverflowError):
                 array = pa.array(column, from_pandas=True)
                 # Such a type, as a period's is, would reach the model as the number that stores it.
-                if not isinstance(array.type, pa.ExtensionType):
+                if not isinstance(getattr(array.type, "value_type", array.type), pa.ExtensionType):
                     return array
         values = column.to_numpy(object, copy=True)
         values[column.isna().to_numpy()] = None

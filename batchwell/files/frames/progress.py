@@ -5,6 +5,8 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from tqdm import tqdm
+
 from batchwell.store.reports import JobReport
 
 _FORMAT = "{percentage:3.0f}%|{bar}| {n:,} of {total:,} rows, {desc}"
@@ -19,9 +21,6 @@ class Bar:
     """tqdm's plain bar, which a notebook shows without widgets."""
 
     def __init__(self) -> None:
-        from tqdm import tqdm
-
-        self._tqdm = tqdm
         self._bar: Any = None
         self._notes = 0
 
@@ -33,12 +32,12 @@ class Bar:
         # The last note of such a job is about its failed rows, which `map` reports itself.
         notes = report.notes[: -1 if report.state == "done" and report.failed else None]
         for note in notes[self._notes :]:
-            self._tqdm.write(note, sys.stderr)
+            tqdm.write(note, sys.stderr)
         self._notes = len(notes)
         if self._bar is None and report.has_ended and report.state != "done":
             return
         if self._bar is None:
-            self._bar = self._tqdm(total=report.total, bar_format=_FORMAT, dynamic_ncols=True)
+            self._bar = tqdm(total=report.total, bar_format=_FORMAT, dynamic_ncols=True)
         self._bar.n, self._bar.total = report.done, report.total
         self._bar.set_description_str(_details(report))
         if report.has_ended:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import reduce
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +20,7 @@ from batchwell.storage.places import Place
 _SAMPLE_ROWS = 200
 _FRAGMENT_BYTES = 2**24
 
-_Column = pa.Array | pa.ChunkedArray
+_Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 class FrameSource(RowSource):

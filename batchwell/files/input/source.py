@@ -67,7 +67,7 @@ class Source(RowSource):
         self._spellings = columns.Spellings()
         self._notes: Counter[str] = Counter()
         self._rows_read = 0
-        self.estimate = None
+        self.estimate: int | None = None
 
     def fingerprint(self) -> str:
         if isinstance(self._input, Stdin):
