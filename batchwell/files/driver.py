@@ -34,7 +34,6 @@ class Driver:
         sink, check = self._sink, self._reporter.check
         with closing(Feed(source, self._plan)) as feed:
             self._schema = sink.prepare(outcome.initial_schema(feed.schema))
-            sink.require_fit(self._schema)
             self.causes = causes.Causes(
                 causes.failures(sink.tables() if sink.counts.failed else ())
             )

@@ -55,6 +55,7 @@ class FileSink(ExitStack, Sink):
 
     def prepare(self, schema: pa.Schema) -> pa.Schema:
         self._checkpoint.resume(self.counts.rows, schema)
+        self.require_fit(self._checkpoint.schema)  # Before the input is read for its fingerprint.
         self._input = Input(list(map(places.shown, self._plan.input)), self._source.fingerprint())
         return self._checkpoint.schema
 

@@ -33,6 +33,7 @@ class FrameSink(Sink):
         self.counts = Counts()
 
     def prepare(self, schema: pa.Schema) -> pa.Schema:
+        self.require_fit(schema)
         self._schema = schema
         return schema
 

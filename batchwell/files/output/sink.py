@@ -13,7 +13,7 @@ class Sink(Protocol):
     """Of the rows that it holds, with those of earlier runs."""
 
     def prepare(self, schema: pa.Schema) -> pa.Schema:
-        """The schema of the rows that it holds, or `schema` if it holds none."""
+        """The schema of the rows that it holds, or else `schema`. Raises if that does not fit."""
 
     def require_fit(self, schema: pa.Schema) -> None:
         """Raises if it cannot take rows like these."""
