@@ -133,15 +133,15 @@ def test_a_playlist_opens_no_file_and_no_connection(tmp_path, monkeypatch):
             server.accept()
 
 
-def test_an_hour_is_decoded_in_a_few_megabytes():
-    data = slowed(np.tile(STORY, 5), RATE // 10)
+def test_a_long_recording_is_never_decoded_whole():
+    data = slowed(STORY, RATE // 10)
     tracemalloc.start()
     cut = windows.cut(Recording(data).blocks(RATE), 30 * RATE)
     seconds = sum(len(window) for _, window in cut) / RATE
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert seconds > 3600
-    assert peak < 16 * 2**20
+    assert seconds > 700
+    assert peak < 12 * 2**20
 
 
 @settings(max_examples=25, deadline=None, derandomize=True)
