@@ -120,7 +120,7 @@ def _word_errors(spoken: str, heard: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speech")
     parser.add_argument("--source", default="openai/whisper-tiny")
-    parser.add_argument("--repeats", type=int, default=2, help="of a story of 73 s")
+    parser.add_argument("--repeats", type=int, default=1, help="of a story of 73 s")
     parser.add_argument("--rounds", type=int, default=1)
     asked = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -130,7 +130,7 @@ def main() -> None:
     spoken = _STORY.with_suffix(".txt").read_text() * asked.repeats
     clips = list(map(_wav, np.array_split(sound, _CLIPS_PER_STORY * asked.repeats)))
     config = f'kind = "transcribe"\nsource = "{folder}"\nprecision = "fp32"'
-    lines = []
+    lines: list[tuple[str, ...]] = []
     with (
         tempfile.TemporaryDirectory(prefix="batchwell-") as converted,
         bench.serving(config) as service,

@@ -12,7 +12,6 @@ import torch
 import transformers
 from torch import Tensor
 
-from batchwell.errors import ModelLoadError
 from batchwell.kinds.accel import linears, transfers
 from batchwell.kinds.audio.recording import Recording, Samples
 from batchwell.kinds.audio.runtimes import Lean, Runtime, Steps, Stock
@@ -39,15 +38,11 @@ class Transcriber(Tuned[TranscribeParams]):
 
     def load(self, device: str) -> None:
         (folder,), self._device = self.fetch(), torch.device(device)
-        if (family := pretrained.config(folder, self.settings).model_type) != "whisper":
-            raise ModelLoadError(
-                f'kind = "transcribe" takes a Whisper model, and this is {family}.'
-            )
         model = pretrained.model("WhisperForConditionalGeneration", folder, self.settings)
         self._extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
         self._whisper = Whisper(model, pretrained.Tokenizer(folder, self.settings, model).wrapper)
         self.check_params()
-        sweep = np.sin(np.linspace(0, 100, RATE, dtype=np.float32) ** 2) / 2
+        sweep = (np.sin(np.linspace(0, 100, RATE) ** 2) / 2).astype(np.float32)
         self.example = _wav(sweep)
         trial = Trial(
             partial(self._runtimes, model),
