@@ -131,5 +131,5 @@ def test_the_lean_runtime_follows_the_stock_one_as_windows_leave(linear):
 
 def test_another_architecture_is_refused(tmp_path):
     transformers.Wav2Vec2Config().save_pretrained(tmp_path)
-    with pytest.raises(ModelLoadError, match="wav2vec2.*cannot run"):
+    with pytest.raises(ModelLoadError, match=r"wav2vec2.*cannot run"):
         Loaded("transcribe", tmp_path)
