@@ -15,8 +15,8 @@ import numpy as np
 
 from batchwell import Client
 from batchwell.celery_ext.app import App
+from batchwell.launch.cluster import LocalCluster
 from batchwell.store.registry import ServedModel
-from client.local import LocalCluster
 
 Lines = Iterator[tuple[str, str, str, str]]
 """What a measure yields, once it has checked its answers: (what, figure, target, detail)."""

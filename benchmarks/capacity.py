@@ -18,13 +18,13 @@ from batchwell.config.profiles import Profile
 from batchwell.config.split import CPU, Split
 from batchwell.data import batches, wire
 from batchwell.data.batches import Batch
+from batchwell.launch.cluster import LocalCluster
 from benchmarks.bench import Lines, print_table, serving
 from benchmarks.recommenders import shapes
 from client.capacity import generator, search
 from client.capacity.queries import Sizes
 from client.capacity.search import Found
 from client.capacity.tuner import Tuner, config_lines
-from client.local import LocalCluster
 
 _WAITS = 'predictor = "benchmarks.predictors:Waits"\n'
 _RECOMMENDER = 'predictor = "benchmarks.recommenders.predictor:Recommender"\n'

@@ -24,11 +24,11 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from batchwell import Client
+from batchwell.launch.children import Child
+from batchwell.launch.cluster import LocalCluster
 from benchmarks import inputs, rig
 from benchmarks.bench import parser, print_table, race, rates, ratio
 from benchmarks.cheap import BATCH_ROWS, cheap_vectors
-from client.children import Child
-from client.local import LocalCluster
 
 Lines = Iterator[tuple[str, str, str, str]]
 

@@ -14,12 +14,12 @@ import numpy as np
 import psutil
 from sentence_transformers import SentenceTransformer
 
+from batchwell.launch.children import LOOPBACK, free_port
 from benchmarks import rivals
 from benchmarks.bench import Bench, Lines, lowest_cosine, ratio, serving, spread
 from benchmarks.peers.lineup import Entry, lineup
 from benchmarks.peers.over_http import Endpoint
 from benchmarks.peers.recipe import CALLERS
-from client.children import LOOPBACK, free_port
 
 _PATH = "/v1/embeddings"
 _OVERLOAD_S, _WINDOW_S = 60, 10

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from batchwell.config.address import Address
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 from batchwell.store.server import Server
 from batchwell.store.tables import Tables
-from client import children
-from client.local import private_redis
 
 ROWS, FETCHED, TRIALS = 1_000_000, 10_000, 15
 

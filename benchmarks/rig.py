@@ -10,10 +10,10 @@ from pathlib import Path
 
 from batchwell import Client, RedisUnavailableError
 from batchwell.celery_ext.app import App
+from batchwell.launch import children
+from batchwell.launch.children import Child
+from batchwell.launch.redis_server import private_redis
 from batchwell.store.registry import WorkerReport
-from client import children
-from client.children import Child
-from client.local import private_redis
 
 CHUNK_ROWS = 64
 

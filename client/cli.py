@@ -14,11 +14,12 @@ from batchwell.celery_ext.app import App
 from batchwell.config import address
 from batchwell.config.address import DEFAULT_URL, Address
 from batchwell.errors import BatchwellError, ConfigError
-from client import children, jobs, models, run, serve, tables, terminal, trying
+from batchwell.launch import children
+from batchwell.launch.cluster import LocalCluster
 from client import doctor as checks
+from client import jobs, models, run, serve, tables, terminal, trying
 from client import status as report
 from client.capacity import accelerators, measuring
-from client.local import LocalCluster
 
 _REDIS_PORT, _FLOWER_PORT = 6379, 5555
 _COLOURS = {"ok": "green", "warning": "yellow", "problem": "red"}

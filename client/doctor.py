@@ -8,11 +8,11 @@ from batchwell import __version__
 from batchwell.celery_ext.app import App
 from batchwell.config import settings
 from batchwell.errors import BatchwellError, RedisUnavailableError
+from batchwell.launch import devices, redis_server
 from batchwell.store import names
 from batchwell.store.server import Server
 from batchwell.system.processor import processor_name
-from client import local, queue_depths
-from worker_config.node import devices
+from client import queue_depths
 from worker_config.node.host import installed_versions
 
 _OLDEST_REDIS = (6, 2)
@@ -30,8 +30,10 @@ def examine() -> Iterator[Finding]:
             yield from check()
         except BatchwellError as error:
             yield Finding("problem", str(error))
-            if isinstance(error, RedisUnavailableError) and not local.find_redis_server():
-                yield Finding("warning", f"redis-server is not installed. {local.INSTALL_REDIS}.")
+            if isinstance(error, RedisUnavailableError) and not redis_server.find_redis_server():
+                yield Finding(
+                    "warning", f"redis-server is not installed. {redis_server.INSTALL_REDIS}."
+                )
 
 
 def _machine() -> Iterator[Finding]:

@@ -8,7 +8,8 @@ import typer
 from batchwell import Client, JobReport
 from batchwell.config import address
 from batchwell.errors import BatchwellError, RedisUnavailableError
-from client import private, progress, terminal
+from batchwell.launch import private
+from client import progress, terminal
 
 
 def jobs(

@@ -11,9 +11,10 @@ from batchwell import JobReport, errors
 from batchwell.celery_ext.app import App
 from batchwell.config import settings
 from batchwell.errors import BatchwellError, ConfigError, InputError
-from client import private, terminal
-from client.children import Child, ChildEndedError
-from client.local import LocalCluster
+from batchwell.launch import private
+from batchwell.launch.children import Child, ChildEndedError
+from batchwell.launch.cluster import LocalCluster
+from client import terminal
 from client.progress import Display
 from client.terminal import INTERRUPTED
 

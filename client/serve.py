@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from batchwell.errors import ConfigError
-from client import children, terminal
+from batchwell.launch import children
+from client import terminal
 from client.gateway.options import Options
 
 PORT = 8000

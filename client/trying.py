@@ -19,9 +19,9 @@ from rich.pretty import pretty_repr
 from batchwell.data import batches, tensors
 from batchwell.data.batches import Batch, Column
 from batchwell.errors import BatchwellError, InputError
+from batchwell.launch import devices
 from batchwell.runtime import tracebacks
 from client import terminal
-from worker_config.node import devices
 
 _SHOWN_CHARACTERS, _SHOWN_ITEMS, _SHOWN_NUMBERS = 70, 40, 16
 

@@ -5,8 +5,8 @@ import pytest
 from harness import PROBE, ROOT, new_site
 from hypothesis import HealthCheck, settings
 
-from client import children
-from client.local import private_redis
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 
 settings.register_profile(
     "seeded",

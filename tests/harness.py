@@ -16,11 +16,11 @@ import requests
 
 from batchwell import Client
 from batchwell.config.address import Address
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 from batchwell.store.queues import Queues
 from batchwell.store.registry import Registry
 from batchwell.store.server import Server
-from client import children
-from client.local import private_redis
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

@@ -7,7 +7,7 @@ import pytest
 from harness import column, new_site, until
 
 from batchwell import CancelledError, DeadlineError, UnknownIdError
-from client import children
+from batchwell.launch import children
 
 STOCK_APP = "import os, celery; celery.Celery(broker=os.environ['BATCHWELL_REDIS_URL'])"
 WAYS = {

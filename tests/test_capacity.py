@@ -11,8 +11,8 @@ from harness import PROBE, ROOT, new_site, until
 from batchwell import InputError, ResultTimeoutError, WireError
 from batchwell.celery_ext.app import App
 from batchwell.config import profiles
+from batchwell.launch import children
 from batchwell.store import names
-from client import children
 from client.capacity.queries import Queries, Sizes
 
 MODELS = f"""

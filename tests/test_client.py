@@ -8,7 +8,7 @@ import pytest
 from harness import column, until
 
 from batchwell import Client, PredictorError, RedisUnavailableError, ResultTimeoutError
-from client import children
+from batchwell.launch import children
 
 
 def test_threads_sharing_a_client_each_get_their_own_answers(shared):

@@ -7,7 +7,7 @@ import pytest
 from harness import Http, column, is_gone, until
 
 import batchwell
-from client import children
+from batchwell.launch import children
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

@@ -9,7 +9,7 @@ from base64 import b64encode
 import pytest
 from harness import ROOT, new_site, program, until
 
-from client import children
+from batchwell.launch import children
 
 PASSWORDS = {"REDIS_PASSWORD": "forRedis", "FLOWER_PASSWORD": "forFlower"}
 

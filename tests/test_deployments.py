@@ -13,8 +13,8 @@ from harness import PROBE, column, new_site, program, until
 
 from batchwell import Client, ConfigError, RedisUnavailableError
 from batchwell.config.address import Address
-from client import children
-from client.local import private_redis
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 
 SECRET = "hunter2"
 PASSWORD, ENCODED = f"{SECRET}/@:;?", f"{SECRET}%2F%40%3A%3B%3F"

@@ -4,10 +4,12 @@ import pynvml
 import pytest
 
 from batchwell import ConfigError
+from batchwell.config import settings
+from batchwell.launch.children import Child, ChildEndedError, stop
+from batchwell.launch.cluster import LocalCluster
+from batchwell.launch.devices import Gpu, MemoryGauge, bind, choose
+from batchwell.launch.queues import default_queues
 from batchwell.store.registry import Memory
-from client.children import Child, ChildEndedError, stop
-from client.local import LocalCluster, default_queues
-from worker_config.node.devices import Gpu, MemoryGauge, bind, choose
 
 GPUS = [Gpu(number, f"GPU-{number}abc", f"Card {number}") for number in range(3)]
 
@@ -85,7 +87,7 @@ def test_a_lost_card_stops_only_its_own_worker(second_card_lost, capsys):
     assert bind("gpu2").variables["CUDA_VISIBLE_DEVICES"] == GPUS[2].uuid
     with pytest.raises(ConfigError, match="cannot reach GPU 1: GPU is lost"):
         bind("gpu1")
-    assert default_queues() == ["gpu0", "gpu2"]
+    assert default_queues(settings.load(None)) == ["gpu0", "gpu2"]
     assert "gpu1: NVIDIA's driver cannot reach GPU 1" in capsys.readouterr().err
 
 

@@ -11,8 +11,8 @@ from relay import Relay
 
 from batchwell import Client, RedisUnavailableError
 from batchwell.celery_ext.app import App
-from client import children
-from client.local import private_redis
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 
 ROWS = list(range(40))
 

@@ -6,7 +6,7 @@ import pytest
 from harness import until
 
 from batchwell import PredictorError
-from client import children
+from batchwell.launch import children
 
 
 def test_flower_shows_busy_workers_queues_and_summaries_and_no_data(site):

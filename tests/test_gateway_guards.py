@@ -20,8 +20,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from harness import PROBE, column, gateway_site, new_site, until
 from tritonclient.grpc import service_pb2 as pb
 
-from client import children
-from client.local import private_redis
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 
 KEY = {"authorization": "Bearer second"}
 LIMIT = 200_000

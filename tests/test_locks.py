@@ -12,8 +12,8 @@ import pytest
 
 from batchwell import StorageError
 from batchwell.files.output.checkpoint import Checkpoint
+from batchwell.launch import private
 from batchwell.storage.places import Place
-from client import private
 from worker_config.node import node_name
 
 URL = "redis://127.0.0.1:1/0"

@@ -22,11 +22,11 @@ from batchwell.config import settings
 from batchwell.data import vectors
 from batchwell.errors import LimitError, LostError, ModelLoadError, WireError
 from batchwell.kinds.lookup import Lookup
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 from batchwell.store.server import Server
 from batchwell.store.tables import Tables
-from client import children
 from client.cli import cli
-from client.local import private_redis
 
 CONFIG = """
 [models.items]

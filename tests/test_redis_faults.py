@@ -11,9 +11,9 @@ from harness import PROBE, column, new_site, until
 from relay import Relay
 
 from batchwell import LostError, OverloadedError
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 from batchwell.store import queues
-from client import children
-from client.local import private_redis
 
 BATCHES = [["one"], list(range(80))]
 

@@ -10,7 +10,7 @@ from harness import until
 from rows import committed, json_lines
 
 from batchwell import LostError
-from client import children
+from batchwell.launch import children
 
 WEIGHTED = '[models.m]\npredictor = "predictors:Weighted"\nchunk_rows = 10\n'
 SOURCED = f'{WEIGHTED}source = "model"\n'

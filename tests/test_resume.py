@@ -19,9 +19,9 @@ from rows import beside, committed, json_lines, numbered, vectors
 from batchwell import CancelledError, InputError, RedisUnavailableError, WireError
 from batchwell.files.inflight import window
 from batchwell.files.output.destination import Destination
+from batchwell.launch import children
+from batchwell.launch.redis_server import private_redis
 from batchwell.storage.places import Place
-from client import children
-from client.local import private_redis
 
 
 @pytest.fixture(scope="module")

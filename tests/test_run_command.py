@@ -14,7 +14,7 @@ from harness import FILE_MODELS, is_gone, until
 from rows import committed, json_lines, numbered, vectors
 
 from batchwell.config import address
-from client import children, private
+from batchwell.launch import children, private
 
 RUN = ("batchwell", "run", "in.csv", "-o", "out.jsonl")
 

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from batchwell import ConfigError, ModelLoadError, WireError
+from batchwell.launch import children
 from batchwell.weights import sealing
-from client import children
 
 KEY = "a key for tests, and nothing else"
 SECRET = "31415926535897932384"

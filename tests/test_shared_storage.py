@@ -15,7 +15,7 @@ from rows import beside, committed, json_lines, numbered, vectors, write_csv
 
 from batchwell import BatchwellError, ConfigError, InputError, StorageError
 from batchwell.config.roots import Roots
-from client import children
+from batchwell.launch import children
 
 
 @pytest.fixture(scope="module")

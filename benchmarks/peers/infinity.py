@@ -12,12 +12,12 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from batchwell.launch.children import LOOPBACK, free_port, is_listening
 from benchmarks.peers import pieces
 from benchmarks.peers.launch import launch
 from benchmarks.peers.over_http import Endpoint
 from benchmarks.peers.peer import Peer
 from benchmarks.peers.recipe import CALLERS, DTYPES, Recipe
-from client.children import LOOPBACK, free_port, is_listening
 
 _CPU_BATCHES, _GPU_BATCHES = (2, 4, 8), (32, 128, 256)
 _IN_FLIGHT = 4

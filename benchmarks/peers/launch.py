@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from batchwell.launch import children
 from benchmarks.peers.recipe import LOADED
-from client import children
 
 _ROOT = Path(__file__).parents[2]
 _NO_TELEMETRY = {

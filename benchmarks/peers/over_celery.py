@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 from celery import Celery, chord
 
+from batchwell.launch.children import LOOPBACK, free_port
+from batchwell.launch.redis_server import private_redis
 from benchmarks.peers import pieces
 from benchmarks.peers.launch import Launched, launch, program
 from benchmarks.peers.peer import Peer
 from benchmarks.peers.programs.celery_tasks import make_app
 from benchmarks.peers.recipe import Recipe
-from client.children import LOOPBACK, free_port
-from client.local import private_redis
 
 _SOLO = ["-P", "solo", "--without-gossip", "--without-mingle", "--without-heartbeat"]
 _TIMEOUT_S = 600

@@ -11,11 +11,11 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from batchwell.launch.children import LOOPBACK, free_port, is_listening
 from benchmarks.peers import pieces
 from benchmarks.peers.launch import launch, program
 from benchmarks.peers.peer import Peer
 from benchmarks.peers.recipe import CALLERS, Recipe
-from client.children import LOOPBACK, free_port, is_listening
 
 _TIMEOUT_S = 300
 _TUTORIAL_IN_FLIGHT = 4

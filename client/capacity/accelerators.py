@@ -12,12 +12,12 @@ from batchwell.celery_ext.app import App
 from batchwell.config import address, profiles
 from batchwell.config.split import CPU, MOST_QUERY_ROWS, Split
 from batchwell.errors import ConfigError, InputError
+from batchwell.launch.cluster import LocalCluster
 from batchwell.store.registry import WorkerReport
 from client import terminal
 from client.capacity import options
 from client.capacity.generator import Generator
 from client.capacity.queries import Sizes
-from client.local import LocalCluster
 
 _WARM_UPS = 2
 

@@ -15,12 +15,13 @@ from celery.worker.state import maybe_shutdown
 
 from batchwell.config import environment
 from batchwell.errors import BatchwellError, ConfigError
+from batchwell.launch import devices
 from batchwell.store import names
 from worker_config.celery_ext.consumer import Consumer
 from worker_config.celery_ext.pool import Pool
 from worker_config.intake.fetchers import Fetchers
 from worker_config.intake.leases import Leases
-from worker_config.node import devices, node_name
+from worker_config.node import node_name
 from worker_config.node.heartbeat import Heartbeat
 from worker_config.node.host import Host
 from worker_config.node.reloader import Reloader

@@ -14,12 +14,12 @@ from batchwell.config import environment, settings
 from batchwell.config.settings import ModelSettings
 from batchwell.data.work import WorkKind
 from batchwell.errors import ConfigError, ModelLoadError
+from batchwell.launch import devices
 from batchwell.results.waiter import poll
 from batchwell.runtime.protocol import Load
 from batchwell.store import names
 from batchwell.store.registry import WorkerReport, WorkerState
 from worker_config.models.replica_set import ReplicaSet
-from worker_config.node import devices
 from worker_config.node.versions import Versions
 from worker_config.pipelines.pipeline import PipelineRunner
 from worker_config.runner import Outputs, Prefetch, Runner, Work

@@ -13,9 +13,9 @@ from batchwell.config import environment, profiles
 from batchwell.config.settings import Settings
 from batchwell.data.work import WorkKind
 from batchwell.errors import InputError
+from batchwell.launch import devices
 from batchwell.store.registry import WorkerReport
 from worker_config.models.replica_set import ReplicaSet
-from worker_config.node import devices
 from worker_config.node.host import Host
 from worker_config.runner import Prefetch
 

@@ -1,16 +1,19 @@
 """Processes that a command starts, and that do not outlive it."""
 
+import os
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from batchwell.errors import BatchwellError
 from batchwell.results.waiter import Deadline
 from batchwell.system.processes import die_with_parent, how_it_ended
+from batchwell.system.threads import Essential
 
 LOOPBACK = "127.0.0.1"
 
@@ -22,18 +25,29 @@ class ChildEndedError(BatchwellError):
 
 
 class Child(subprocess.Popen[bytes]):
-    """On Linux a child is killed when the thread that started it ends, so use a lasting one."""
-
     def __init__(self, name: str, command: Sequence[str], **options: Any) -> None:
         self.name = name
-        super().__init__(
-            command,
-            stdin=subprocess.DEVNULL,
-            # Out of Ctrl-C's reach, so that Redis is still there while the workers stop.
-            start_new_session=True,
-            preexec_fn=lambda: die_with_parent(signal.SIGKILL),
-            **options,
-        )
+        started: Future[None] = Future()
+        Essential(self._start, started, command, options).start()
+        started.result()
+
+    def _start(self, started: Future[None], command: Sequence[str], options: Any) -> None:
+        """Linux kills the child when the thread that started it ends, so this one waits for it."""
+        try:
+            super().__init__(
+                command,
+                stdin=subprocess.DEVNULL,
+                # Out of Ctrl-C's reach, so that Redis is still there while the workers stop.
+                start_new_session=True,
+                preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+                **options,
+            )
+        except Exception as error:
+            started.set_exception(error)
+            return
+        started.set_result(None)
+        with suppress(ChildProcessError, AttributeError):  # It was reaped, or this is macOS.
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
 
     def require_running(self) -> None:
         if (status := self.poll()) is not None:

@@ -1,0 +1,115 @@
+"""A cluster that serves one command or one script, and ends with it.
+
+A private cluster leaves its URL in a file that it keeps locked, for `batchwell jobs` to find.
+"""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import lock_descriptor
+
+from batchwell.celery_ext.app import App
+from batchwell.config import address, environment
+from batchwell.errors import ModelLoadError, RedisUnavailableError
+from batchwell.launch import children
+from batchwell.launch.children import Child, ChildEndedError
+from batchwell.launch.cluster import LocalCluster
+from batchwell.launch.redis_server import private_redis
+from batchwell.store.registry import ServedModel, WorkerReport
+
+_PREFIX, _SUFFIX = "batchwell-", ".url"
+_STDERR = 2
+_TAIL_BYTES = 6000
+
+
+class PrivateCluster(LocalCluster):
+    """It tells `show` how its models' loading goes, and keeps its workers' log for a failure."""
+
+    def __init__(
+        self, url: str, show: Callable[[str], object], verbose: bool = False, **options: Any
+    ) -> None:
+        super().__init__(url, **options)
+        self._show, self._verbose, self._shown = show, verbose, set[str]()
+        self._variables[environment.IMPORT_PATH] = os.pathsep.join(sys.path)
+
+    @contextmanager
+    def running(self) -> Iterator[Self]:
+        with tempfile.TemporaryFile("a+b") as self._log_file:
+            self._output = _STDERR if self._verbose else self._log_file
+            try:
+                self.__enter__()
+            except ChildEndedError as error:
+                raise ModelLoadError(self.with_log(error)) from None
+            try:
+                yield self
+            finally:
+                self.__exit__()
+
+    def with_log(self, error: Exception) -> str:
+        """The error's message, and the last that the workers have said."""
+        log = self._log_file.fileno()
+        tail = os.pread(log, _TAIL_BYTES, max(os.fstat(log).st_size - _TAIL_BYTES, 0))
+        said = tail.decode(errors="replace").strip()
+        return f"{error} Its log ends:\n{said}" if said else str(error)
+
+    def _start_worker(self, queue: str, *flags: str) -> Child:
+        # It is alone on its Redis, so a fixed name cannot clash.
+        name = ["-n", f"{queue}@private"] if self.queues.count(queue) == 1 else []
+        return super()._start_worker(queue, *name, *flags)
+
+    def _are_ready(self, workers: list[WorkerReport]) -> bool:
+        for worker in workers:
+            for name, model in worker.models.items():
+                if (line := _progress(name, model, worker.device)) and line not in self._shown:
+                    self._shown.add(line)
+                    self._show(line)
+        return super()._are_ready(workers)
+
+
+def _progress(name: str, model: ServedModel, device: str) -> str | None:
+    if not model.ready:
+        return model.stage and f"{name}: {model.stage}"
+    kind = f"kind {model.kind}" if model.kind else "your predictor"
+    return f"{name} is ready: {', '.join(filter(None, [kind, model.precision]))}, on {device}."
+
+
+def is_needed() -> bool:
+    """Workers at the default address count as configured: `batchwell up` puts them there."""
+    if address.configured_redis_url():
+        return False
+    with suppress(RedisUnavailableError), App("batchwell") as app:
+        return not app.store.cluster().workers
+    return True
+
+
+@contextmanager
+def redis() -> Iterator[tuple[str, Child]]:
+    port = children.free_port()
+    url = f"redis://{children.LOOPBACK}:{port}/0"
+    with (
+        private_redis(port) as server,
+        tempfile.NamedTemporaryFile("w", prefix=_PREFIX, suffix=_SUFFIX) as sign,
+    ):
+        lock_descriptor(sign.fileno())
+        print(url, end="", file=sign, flush=True)
+        yield url, server
+
+
+def running() -> Iterator[str]:
+    """The URLs of this user's private clusters on this machine."""
+    for path in sorted(Path(tempfile.gettempdir()).glob(f"{_PREFIX}*{_SUFFIX}")):
+        with suppress(OSError):
+            if path.lstat().st_uid != os.getuid():
+                continue
+            with path.open("r+") as sign:  # NFS locks only files that are open for writing.
+                if not (url := sign.read()):
+                    continue
+                if lock_descriptor(sign.fileno(), blocking=False):
+                    path.unlink()  # The lock was free, so the command that left it was killed.
+                else:
+                    yield url
