@@ -27,6 +27,7 @@ from batchwell.version import __version__
 if TYPE_CHECKING:
     from batchwell.celery_ext.errors import CancelledError, DeadlineError, ResultTimeoutError
     from batchwell.client import Client, Job
+    from batchwell.launched import local
     from batchwell.store.records import Progress
     from batchwell.store.reports import JobReport
 
@@ -56,12 +57,15 @@ __all__ = [
     "UnknownModelError",
     "WireError",
     "__version__",
+    "local",
 ]
+
+_HOMES = {"local": "launched"}
 
 
 def __getattr__(name: str) -> object:
     # A predictor's process has no use for Celery or Redis, and starts sooner without them.
     if name in __all__:
-        module = "errors" if name.endswith("Error") else "client"
+        module = "errors" if name.endswith("Error") else _HOMES.get(name, "client")
         return getattr(import_module(f"batchwell.{module}"), name)
     raise AttributeError(f"module 'batchwell' has no attribute {name!r}")

@@ -58,10 +58,9 @@ class _LocalClient(Client):
     def _end_if_broken(self) -> None:
         """Nothing would start another worker, so callers must get an error and not wait for one."""
         try:
-            for child in self._cluster.children:
-                child.require_running()
+            self._cluster.require_running()
         except ChildEndedError as error:
-            logger.error("The private cluster is stopping. %s", self._cluster.with_log(error))
+            logger.error("The private cluster is stopping. %s", error)
             self._watch.stop()
             children.stop([*self._cluster.children, self._redis])
 

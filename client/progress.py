@@ -28,6 +28,10 @@ class Display:
         self._logged = float("-inf")
         self.last: JobReport | None = None
 
+    def show_loading(self, line: str) -> None:
+        with suppress(OSError):
+            self.console.print(printable(line), soft_wrap=True)
+
     def show(self, report: JobReport) -> None:
         last, self.last = self.last, report
         with suppress(OSError):  # A full log disk is no reason to stop.

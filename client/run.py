@@ -1,7 +1,8 @@
 """`batchwell run`: a model over a file."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
@@ -12,8 +13,8 @@ from batchwell.celery_ext.app import App
 from batchwell.config import settings
 from batchwell.errors import BatchwellError, ConfigError, InputError
 from batchwell.launch import private
-from batchwell.launch.children import Child, ChildEndedError
-from batchwell.launch.cluster import LocalCluster
+from batchwell.launch.children import ChildEndedError
+from batchwell.launch.private import PrivateCluster
 from client import terminal
 from client.progress import Display
 from client.terminal import INTERRUPTED
@@ -46,11 +47,17 @@ def run(
         str, typer.Option("--output", "-o", help=".parquet, .jsonl, .csv, .npy, or a folder/.")
     ],
     model: Annotated[
-        str | None, _option("Model", "Its name; on a private cluster also a hub id or folder.")
+        str | None,
+        _option("Model", "Its name; on a private cluster also a hub id, folder or module:Class."),
     ] = None,
+    kind: Annotated[str | None, _option("Model", terminal.KIND_HELP)] = None,
     column: Annotated[
         list[str] | None,
-        _option("Model", "What it gets. Repeat for named inputs.", metavar="[NAME=]COLUMN"),
+        _option(
+            "Model",
+            "What it gets: a column, a,b or '*,-id'. Repeat for named inputs.",
+            metavar="[NAME=]COLUMN",
+        ),
     ] = None,
     param: Annotated[
         list[str] | None, _option("Model", "A parameter, as JSON or text.", metavar="NAME=VALUE")
@@ -104,6 +111,9 @@ def run(
         bool, _option("Job", "Start a private cluster, even if another is up.", "--private")
     ] = False,
     as_json: Annotated[bool, _option("Job", "Print the summary as JSON.", "--json")] = False,
+    verbose: Annotated[
+        bool, _option("Job", "Show the log of a private cluster's workers.", "--verbose")
+    ] = False,
 ) -> None:
     """Run a model over a data set. If it is stopped, the same command resumes.
 
@@ -121,6 +131,9 @@ def run(
     terminal.stop_as_by_ctrl_c()
     if detach and is_private:
         raise ConfigError("A private cluster ends with the command, and so cannot --detach.")
+    is_private = is_private or (not detach and private.is_needed())
+    if kind and not is_private:
+        raise ConfigError("The workers that are up have their own kinds. Give --private as well.")
     if detach:
         with App("batchwell") as app:
             report = detached.start(app, to_do)
@@ -131,7 +144,8 @@ def run(
             print(report.id)
         return
     with closing(Display(console)) as display:
-        status = _run_attached(to_do, is_private or private.is_needed(), display)
+        on_private = partial(_on_private_cluster, kind=kind, verbose=verbose)
+        status = _run_attached(on_private if is_private else _on_shared_cluster, to_do, display)
     if display.last and as_json:
         terminal.print_json(display.last)
     elif display.last and display.last.state == "done":
@@ -139,9 +153,11 @@ def run(
     raise typer.Exit(status)
 
 
-def _run_attached(plan: "Plan", is_private: bool, display: Display) -> int:
+def _run_attached(
+    run_job: Callable[["Plan", Display], JobReport], plan: "Plan", display: Display
+) -> int:
     try:
-        return SOME_ROWS_FAILED if _run_job(plan, is_private, display).failed else 0
+        return SOME_ROWS_FAILED if run_job(plan, display).failed else 0
     except KeyboardInterrupt:
         status, cause = INTERRUPTED, "Interrupted."
     except BatchwellError as error:
@@ -151,40 +167,40 @@ def _run_attached(plan: "Plan", is_private: bool, display: Display) -> int:
     if display.last and display.last.committed and status in (STOPPED, INTERRUPTED):
         command = "Without --restart, the same command" if plan.restart else "The same command"
         cause += f"\n{display.last.committed:,} rows are kept. {command} goes on from there."
+    display.close()
     display.console.print(terminal.printable(cause), soft_wrap=True)
     return status
 
 
-def _run_job(plan: "Plan", is_private: bool, display: Display) -> JobReport:
+def _on_shared_cluster(plan: "Plan", display: Display) -> JobReport:
     from batchwell.files import job
 
-    if not is_private:
-        with App("batchwell") as app:
+    with App("batchwell") as app:
+        try:
             return job.run(app, plan, on_progress=display.show)
+        except errors.UnknownModelError as error:
+            raise InputError(f"{error} To start workers for another, give --private.") from None
+
+
+def _on_private_cluster(
+    plan: "Plan", display: Display, kind: str | None, verbose: bool
+) -> JobReport:
+    from batchwell.files import job
+
     config = settings.load(settings.config_path())
     if (model := plan.model or config.default_model) is None:
         raise InputError(f"Name a model with --model: {', '.join(config.models)}.")
-    plan = msgspec.structs.replace(plan, model=config.only(model).default_model)
+    plan = msgspec.structs.replace(plan, model=config.only(model, kind).default_model)
     with private.redis() as (url, server), App("batchwell", url) as app:
-        watched: list[Child] = [server]
-
-        @contextmanager
-        def workers() -> Iterator[None]:
-            display.console.print(f"Starting a private cluster for {plan.model}.")
-            with ExitStack() as stack:
-                try:
-                    watched.extend(stack.enter_context(LocalCluster(url, model=model)).children)
-                except ChildEndedError as error:
-                    raise errors.ModelLoadError(f"{error} Its message is above.") from None
-                stack.callback(watched.clear)
-                yield
+        cluster = PrivateCluster(url, display.show_loading, verbose, model=model, kind=kind)
 
         def show(report: JobReport) -> None:
             display.show(report)
-            for child in () if report.has_ended else list(watched):
-                child.require_running()
+            if not report.has_ended:
+                server.require_running()
+                cluster.require_running()
 
-        return job.run(app, plan, on_progress=show, workers=workers())
+        return job.run(app, plan, on_progress=show, workers=cluster.running())
 
 
 def _summary(report: JobReport) -> str:

@@ -16,9 +16,8 @@ from batchwell.errors import InputError
 INTERRUPTED = 130
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
-Kind = Annotated[
-    str | None, typer.Option(help=f"Where the model's files do not say: {', '.join(KINDS)}.")
-]
+KIND_HELP = f"Where the model's files do not say: {', '.join(KINDS)}."
+Kind = Annotated[str | None, typer.Option(help=KIND_HELP)]
 
 
 def console(stderr: bool = False) -> Console:

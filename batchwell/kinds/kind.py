@@ -46,7 +46,7 @@ class Kind(Predictor, Generic[P]):
         found = self.fetched or [sources.load(name, self._base, with_code) for name in names]
         for each in found:
             detection.require(str(self.settings.kind), each.path)
-        stages.announce("Loading")
+        stages.announce("loading")
         self.revision = "+".join(each.revision for each in found)
         return [each.path for each in found]
 

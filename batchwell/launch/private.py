@@ -7,7 +7,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,25 +34,37 @@ class PrivateCluster(LocalCluster):
         self, url: str, show: Callable[[str], object], verbose: bool = False, **options: Any
     ) -> None:
         super().__init__(url, **options)
-        self._show, self._verbose, self._shown = show, verbose, set[str]()
+        self._show, self._verbose = show, verbose
+        self._shown: dict[str, str] = {}
+        self._is_up = False
         self._variables[environment.IMPORT_PATH] = os.pathsep.join(sys.path)
 
     @contextmanager
     def running(self) -> Iterator[Self]:
-        with tempfile.TemporaryFile("a+b") as self._log_file:
-            self._output = _STDERR if self._verbose else self._log_file
+        self._show(f"Starting a private cluster for {', '.join(self.settings.models)}.")
+        with tempfile.TemporaryFile("a+b") as self._log, ExitStack() as stack:
+            self._output = _STDERR if self._verbose else self._log
             try:
-                self.__enter__()
+                stack.enter_context(self)
             except ChildEndedError as error:
-                raise ModelLoadError(self.with_log(error)) from None
+                raise ModelLoadError(self._with_log(error)) from None
+            self._is_up = True
             try:
                 yield self
             finally:
-                self.__exit__()
+                self._is_up = False
 
-    def with_log(self, error: Exception) -> str:
-        """The error's message, and the last that the workers have said."""
-        log = self._log_file.fileno()
+    def require_running(self) -> None:
+        """Raises if a worker has ended by itself. Any thread may call it, at any time."""
+        try:
+            for child in self.children if self._is_up else ():
+                child.require_running()
+        except ChildEndedError as error:
+            if self._is_up:
+                raise ChildEndedError(self._with_log(error)) from None
+
+    def _with_log(self, error: Exception) -> str:
+        log = self._log.fileno()
         tail = os.pread(log, _TAIL_BYTES, max(os.fstat(log).st_size - _TAIL_BYTES, 0))
         said = tail.decode(errors="replace").strip()
         return f"{error} Its log ends:\n{said}" if said else str(error)
@@ -65,15 +77,16 @@ class PrivateCluster(LocalCluster):
     def _are_ready(self, workers: list[WorkerReport]) -> bool:
         for worker in workers:
             for name, model in worker.models.items():
-                if (line := _progress(name, model, worker.device)) and line not in self._shown:
-                    self._shown.add(line)
+                line, key = _progress(name, model, worker.device), f"{worker.pid} {name}"
+                if line and line not in self._shown.values():
                     self._show(line)
+                self._shown[key] = line or ""
         return super()._are_ready(workers)
 
 
 def _progress(name: str, model: ServedModel, device: str) -> str | None:
     if not model.ready:
-        return model.stage and f"{name}: {model.stage}"
+        return model.stage and f"{name}: {model.stage}."
     kind = f"kind {model.kind}" if model.kind else "your predictor"
     return f"{name} is ready: {', '.join(filter(None, [kind, model.precision]))}, on {device}."
 

@@ -12,9 +12,9 @@ from batchwell.errors import ConfigError
 from batchwell.launch import children
 from batchwell.launch.children import LOOPBACK, Child
 
-INSTALL_REDIS = (
-    "Install it with `apt-get install redis-server`, `brew install redis` or "
-    "`conda install -c conda-forge redis-server`"
+NOT_INSTALLED = (
+    "redis-server is not installed. Install it with `apt-get install redis-server`, "
+    "`brew install redis` or `conda install -c conda-forge redis-server`"
 )
 
 
@@ -29,9 +29,7 @@ def private_redis(port: int, *flags: str, program: str | None = None) -> Iterato
     """Run a Redis on loopback that keeps nothing on disk, unless `flags` say otherwise."""
     program = program or find_redis_server()
     if program is None:
-        raise ConfigError(
-            f"redis-server is not installed. {INSTALL_REDIS}, or set BATCHWELL_REDIS_URL."
-        )
+        raise ConfigError(f"{NOT_INSTALLED}, or set BATCHWELL_REDIS_URL.")
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
         log = Path(folder, "log")
         usual = ["--bind", LOOPBACK, "--port", str(port), "--save", "", "--logfile", str(log)]

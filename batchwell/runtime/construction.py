@@ -22,7 +22,7 @@ def construct(settings: ModelSettings, folder: Path) -> tuple[Predictor, str | N
         fetched = [sources.load(name, folder, settings.trust_remote_code) for name in names]
         kind = detection.choose(fetched[0].path, lambda: sources.task(names[0], fetched[0]))
         settings = settings.of_kind(kind, f'Its files say that its kind is "{kind}"')
-    stages.announce("Loading")
+    stages.announce("loading")
     make = pkgutil.resolve_name(KINDS[str(settings.kind)])
     predictor = make(settings, folder, **settings.options)
     predictor.fetched = fetched
@@ -30,7 +30,7 @@ def construct(settings: ModelSettings, folder: Path) -> tuple[Predictor, str | N
 
 
 def _users_class(name: str, folder: Path) -> type[Predictor]:
-    stages.announce("Loading")
+    stages.announce("loading")
     folders = list(dict.fromkeys([os.fspath(folder), os.fspath(Path.cwd())]))
     callers = os.environ.get(environment.IMPORT_PATH, "").split(os.pathsep)
     sys.path[:0] = [*folders, *(each for each in callers if each and each not in sys.path)]

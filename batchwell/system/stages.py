@@ -7,7 +7,7 @@ _listeners: list[Callable[[str], object]] = []
 
 
 def announce(stage: str) -> None:
-    """`stage` is a short sentence without its full stop, such as "Timing the runtimes"."""
+    """`stage` is a few words for people, such as "timing the runtimes"."""
     for listener in _listeners:
         listener(stage)
 

@@ -26,7 +26,7 @@ _OLD_WEIGHTS = "*pytorch_model*.bin"
 # The name of a module's weights as safetensors, and their name as a .bin file.
 _OLD_NAMES = {"model": "pytorch_model", "diffusion_pytorch_model": "diffusion_pytorch_model"}
 _OTHER_RUNTIMES = ["onnx/*", "openvino/*"]
-_ANNOUNCE_EVERY_S = 1.0
+_ANNOUNCE_EVERY_S = 5.0
 
 
 def download(id: str, with_code: bool) -> Path:
@@ -87,8 +87,8 @@ def _announcer() -> Any:
         def update(self, n: float | None = 1) -> None:
             self.n += n or 0
             if self.counts_bytes and time.monotonic() - self.said_at > _ANNOUNCE_EVERY_S:
-                self.said_at = time.monotonic()
-                stages.announce(f"Downloading: {self.n / 1e6:,.0f} MB so far")
+                self.said_at, mb = time.monotonic(), round(self.n / 1e6)
+                stages.announce(f"downloading, {mb:,} MB so far" if mb else "downloading")
 
     return Announcer
 

@@ -17,6 +17,7 @@ from batchwell.config import environment
 from batchwell.errors import BatchwellError, ConfigError
 from batchwell.launch import devices
 from batchwell.store import names
+from batchwell.store.registry import ServedModel
 from worker_config.celery_ext.consumer import Consumer
 from worker_config.celery_ext.pool import Pool
 from worker_config.intake.fetchers import Fetchers
@@ -123,10 +124,7 @@ class Worker(CeleryWorker):
         super().on_consumer_ready(consumer)
         if host := self._host:
             host.enter("ready")
-            served = ", ".join(
-                f"{name} ({precision})" if (precision := runner.report().precision) else name
-                for name, runner in host.runners.items()
-            )
+            served = ", ".join(_described(n, runner.report()) for n, runner in host.runners.items())
             logger.info("%s is ready on %s with %s.", host.name, host.device.label, served)
 
     def on_close(self) -> None:
@@ -188,6 +186,11 @@ class Worker(CeleryWorker):
         for name in set(host.queues) - set(queues.consume_from):
             queues.select_add(queues[name])
             self.consumer.hub.call_soon(self.consumer.add_task_queue, name)
+
+
+def _described(name: str, model: ServedModel) -> str:
+    facts = ", ".join(filter(None, [model.kind, model.precision]))
+    return f"{name} ({facts})" if facts else name
 
 
 def _device_queue(queues: list[str]) -> str | None:

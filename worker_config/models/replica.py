@@ -222,6 +222,8 @@ class Replica:
             case protocol.Shrunk(tokens):
                 self._remember_budget(tokens)
             case protocol.Loading(stage):
+                if stage != self.stage and stage != "loading":
+                    logger.info("Model %r: %s.", self._load.model, stage)
                 self.stage = stage
                 self._on_change()
             case protocol.Ready():

@@ -18,6 +18,7 @@ from filelock import lock_descriptor
 
 from batchwell import __version__
 from batchwell.config import environment
+from batchwell.system import stages
 from batchwell.system.processor import processor_name
 
 Speeds = dict[str, float]
@@ -60,6 +61,7 @@ class SpeedCache:
                 lock_descriptor(stack.enter_context(self._lock.open("w")).fileno())
             found = self._read().get(comparison)
             if not found or any(works(run) for run, speed in found.items() if not speed):
+                stages.announce("timing the runtimes, which later starts need not")
                 found = measure()
                 with suppress(OSError):
                     known = msgspec.json.encode(self._read() | {comparison: found})
