@@ -31,9 +31,7 @@ def examine() -> Iterator[Finding]:
         except BatchwellError as error:
             yield Finding("problem", str(error))
             if isinstance(error, RedisUnavailableError) and not redis_server.find_redis_server():
-                yield Finding(
-                    "warning", f"redis-server is not installed. {redis_server.INSTALL_REDIS}."
-                )
+                yield Finding("warning", f"{redis_server.NOT_INSTALLED}.")
 
 
 def _machine() -> Iterator[Finding]:
