@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import forked
 import psutil
 import pytest
 import requests
@@ -153,16 +154,13 @@ class Site:
         return {name: value for name, value in variables.items() if value is not None}
 
     def start(self, *command, **variables):
-        log = self.folder / f"{len(self._started)}.log"
+        log, name = self.folder / f"{len(self._started)}.log", " ".join(map(str, command))
+        options = {"cwd": self.folder, "env": self.variables(**variables)}
         with log.open("wb") as output:
-            process = children.Child(
-                " ".join(map(str, command)),
-                command,
-                cwd=self.folder,
-                env=self.variables(**variables),
-                stdout=output,
-                stderr=subprocess.STDOUT,
-            )
+            if forked.can_run(command, variables):
+                process = forked.Forked(name, command, **options, stdout=log, stderr=log)
+            else:
+                process = children.Child(name, command, **options, stdout=output, stderr=output)
         process.log = log.read_text
         self._started.append(process)
         return process
@@ -211,14 +209,10 @@ class Site:
         return sorted(key for kind in kinds for key in self.redis.keys(f"{kind}*"))
 
     def run(self, *command, timeout=PATIENCE_S, **variables):
-        return subprocess.run(
-            command,
-            cwd=self.folder,
-            env=self.variables(**variables),
-            capture_output=True,
-            text=True,
-            timeout=timeout,
-        )
+        options = {"cwd": self.folder, "env": self.variables(**variables), "timeout": timeout}
+        if forked.can_run(command, variables):
+            return forked.run(command, **options)
+        return subprocess.run(command, **options, capture_output=True, text=True)
 
     def python(self, script, **variables):
         """What the script prints. It must end well, and say nothing on its way out."""

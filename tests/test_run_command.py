@@ -10,7 +10,7 @@ from unittest import mock
 import psutil
 import pytest
 import redis
-from harness import FILE_MODELS, is_gone, until
+from harness import BIN, FILE_MODELS, is_gone, until
 from rows import committed, json_lines, numbered, vectors
 
 from batchwell.config import address
@@ -70,7 +70,7 @@ def test_a_private_cluster_is_listed_resumes_and_leaves_nothing(site):
     command = (*RUN, "--private", "--window", "90", "--param", f"gate={gate.params['gate']}")
     (scratch := site.folder / "scratch").mkdir()
     for victim, status in (("redis-server", 5), ("batchwell", -9)):
-        process = site.start(*command, TMPDIR=str(scratch))
+        process = site.start(BIN / command[0], *command[1:], TMPDIR=str(scratch))
         until(lambda: "rows/s" in process.log() and committed(output))  # noqa: B023
         assert "running" in site.run("batchwell", "jobs", TMPDIR=str(scratch)).stdout
         family = [me := psutil.Process(process.pid), *me.children(recursive=True)]
