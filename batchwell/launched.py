@@ -63,6 +63,7 @@ class _LocalClient(Client):
             logger.error("The private cluster is stopping. %s", error)
             self._watch.stop()
             children.stop([*self._cluster.children, self._redis])
+            self._app.store.give_up()
 
 
 def _importable(predictor: type) -> str:

@@ -42,6 +42,10 @@ class Store:
         """For this long, commands wait out an outage in place of failing."""
         self.redis.patient_until = self.results.patient_until = time.monotonic() + seconds
 
+    def give_up(self) -> None:
+        """Redis has gone for good, so nobody is to wait for it to come back."""
+        self.redis.answered = self.results.answered = 0.0
+
     def close(self) -> None:
         self.notifier.close()
         for client in (self.redis, self.results):

@@ -14,6 +14,7 @@ from torch import Tensor
 from batchwell.config.settings import ModelSettings
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds.accel import transfers
+from batchwell.weights import detection
 
 PROBES = [
     "",
@@ -89,7 +90,11 @@ def model(
     )
     # transformers fills missing weights with random numbers.
     if missing := sorted(key for key in found["missing_keys"] if unused not in key):
-        raise ModelLoadError(f"The model's files lack {len(missing)} weights, as {missing[0]}.")
+        fit = detection.fit_of(folder)
+        advice = "" if settings.kind in fit.meant else f" It is {fit.what}. {fit.advice}"
+        raise ModelLoadError(
+            f"The model's files lack {len(missing)} weights, as {missing[0]}.{advice}"
+        )
     if drops and found["missing_keys"]:
         setattr(loaded, unused, None)
     # Weights may be memory-mapped, and would change if a new version overwrote the file.
