@@ -26,6 +26,7 @@ from batchwell.version import __version__
 
 if TYPE_CHECKING:
     from batchwell.celery_ext.errors import CancelledError, DeadlineError, ResultTimeoutError
+    from batchwell.celery_ext.foreign import infer_signature
     from batchwell.client import Client, Job
     from batchwell.launched import local
     from batchwell.store.records import Progress
@@ -57,10 +58,11 @@ __all__ = [
     "UnknownModelError",
     "WireError",
     "__version__",
+    "infer_signature",
     "local",
 ]
 
-_HOMES = {"local": "launched"}
+_HOMES = {"infer_signature": "celery_ext.foreign", "local": "launched"}
 
 
 def __getattr__(name: str) -> object:

@@ -135,4 +135,4 @@ def _changed(settings: ModelSettings, changes: dict[str, Any]) -> ModelSettings:
     if isinstance(given.get("source"), Path):
         given["source"] = str(given["source"])
     table = msgspec.structs.asdict(settings) | given
-    return config._convert(table, ModelSettings, "InProcess")
+    return config.convert(table, ModelSettings, "InProcess")

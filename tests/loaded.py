@@ -2,14 +2,11 @@
 
 from unittest import mock
 
-import msgspec
 import numpy as np
 
-from batchwell.config.settings import ModelSettings
 from batchwell.data import batches
 from batchwell.kinds.autotune import speeds
-from batchwell.runtime.model import LoadedModel
-from batchwell.runtime.protocol import Load
+from batchwell.testing import InProcess
 
 
 def untimed():
@@ -17,17 +14,15 @@ def untimed():
     return mock.patch.object(speeds.SpeedCache, "recall", return_value={"256": 1.0})
 
 
-class Loaded:
+class Loaded(InProcess):
     def __init__(self, kind, source, **settings):
         source = list(map(str, source)) if isinstance(source, list) else str(source)
-        settings = msgspec.convert({"kind": kind, "source": source, **settings}, ModelSettings)
         with untimed():
-            self.model = LoadedModel(Load("it", settings, "cpu", "."))
-        self.model.warm()
+            super().__init__("it", kind=kind, source=source, **settings)
+        self.model = self._model
 
     def __call__(self, batch, **params):
-        self.model.check(params)
-        return self.model.predict(self.model.prepare(batch, params)[0], params)
+        return self.infer(batch, params)
 
     def alone(self, batch, **params):
         """Each row in a micro-batch of its own."""

@@ -15,8 +15,8 @@ from batchwell import (
     InputError,
     PredictorError,
     UnknownModelError,
+    infer_signature,
 )
-from batchwell.celery_ext.foreign import infer_signature
 
 TASKS = """
 import json
@@ -202,7 +202,7 @@ def test_the_results_may_have_a_prefix_and_a_database_of_their_own(site):
 def test_it_needs_nothing_from_our_tasks(site):
     script = """
         import sys, tasks
-        from batchwell.celery_ext.foreign import infer_signature
+        from batchwell import infer_signature
         tasks.app.set_current()
         steps = tasks.fetch.s([1, 2]) | infer_signature() | tasks.save.s()
         print(steps.delay().get(timeout=60), "worker_config" in sys.modules)

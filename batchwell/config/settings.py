@@ -88,7 +88,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
 
     def of_kind(self, kind: str, where: str) -> "ModelSettings":
         """These settings, checked for that kind. `where` opens an error's message."""
-        return _convert(msgspec.structs.asdict(self) | {"kind": kind}, ModelSettings, where)
+        return convert(msgspec.structs.asdict(self) | {"kind": kind}, ModelSettings, where)
 
     def _require_fit_for_kind(self) -> None:
         for name, takers in _ONLY_FOR.items():
@@ -199,10 +199,10 @@ def load(path: Path | None) -> Settings:
         where = f"{path}, [models.{name}]"
         if not re.fullmatch(r"[\w.-]+", name):
             raise ConfigError(f"{where}: a model's name takes letters, digits, '_', '.' and '-'.")
-        models[name] = _convert(model, ModelSettings, where)
+        models[name] = convert(model, ModelSettings, where)
     if len(models) == 1:
         table.setdefault("default_model", *models)
-    return _convert(table | {"models": models}, Settings, str(path))
+    return convert(table | {"models": models}, Settings, str(path))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -218,7 +218,7 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from None
 
 
-def _convert(table: Any, kind: type[_T], where: str) -> _T:
+def convert(table: Any, kind: type[_T], where: str) -> _T:
     known = kind.__struct_fields__
     for key in table if isinstance(table, dict) else ():
         if key not in known:

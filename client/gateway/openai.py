@@ -19,7 +19,7 @@ from client.gateway.routes import Call, Routes
 
 routes = Routes("OpenAI")
 
-_MAY_EMBED = (None, "embed", "pipeline", "torch", "onnx")
+_MAY_EMBED = (None, "embed", "embed-image", "pipeline", "torch", "onnx")
 _INPUT = Meta(
     description="A text, texts, the model's own token ids, or lists of those ids.",
     examples=[["a sentence", "another"]],
