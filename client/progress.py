@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from batchwell import JobReport
+from client.preview import Preview
 from client.terminal import printable
 
 _LOG_EVERY_S = 10.0
@@ -16,7 +17,7 @@ _DOING = {"waiting": "waiting for a worker", "writing": "writing the output"}
 
 class Display:
     def __init__(self, console: Console) -> None:
-        self.console = console
+        self.console, self.preview = console, Preview()
         self._bar = Progress(
             BarColumn(None),
             TextColumn("{task.description}", markup=False),

@@ -149,6 +149,8 @@ def run(
     if display.last and as_json:
         terminal.print_json(display.last)
     elif display.last and display.last.state == "done":
+        if first := display.preview.table():
+            console.print(first)
         print(terminal.printable(_summary(display.last)))
     raise typer.Exit(status)
 
@@ -177,7 +179,7 @@ def _on_shared_cluster(plan: "Plan", display: Display) -> JobReport:
 
     with App("batchwell") as app:
         try:
-            return job.run(app, plan, on_progress=display.show)
+            return job.run(app, plan, on_progress=display.show, on_commit=display.preview.add)
         except errors.UnknownModelError as error:
             raise InputError(f"{error} To start workers for another, give --private.") from None
 
@@ -200,7 +202,9 @@ def _on_private_cluster(
                 server.require_running()
                 cluster.require_running()
 
-        return job.run(app, plan, on_progress=show, workers=cluster.running())
+        return job.run(
+            app, plan, on_progress=show, on_commit=display.preview.add, workers=cluster.running()
+        )
 
 
 def _summary(report: JobReport) -> str:

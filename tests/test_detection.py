@@ -1,11 +1,16 @@
 """Telling a model's kind from its files."""
 
 import json
+from contextlib import nullcontext
 
+import pyarrow as pa
 import pytest
 
-from batchwell import ConfigError, ModelLoadError
+from batchwell import ConfigError, InputError, ModelLoadError
 from batchwell.config import settings
+from batchwell.files import plan, resuming
+from batchwell.files.arrow.tables import OUTPUT
+from batchwell.files.output.manifest import ModelVersion
 from batchwell.weights import detection, hub
 
 TEXT, IMAGE = {"vocab_size": 9}, {"num_channels": 3}
@@ -111,3 +116,19 @@ def test_a_model_needs_no_config():
     assert only("me/tagger", "classify").models["tagger"].kind == "classify"
     with pytest.raises(ConfigError, match="Did you mean 'entities'"):
         only("me/tagger", "entity")
+
+
+@pytest.mark.parametrize(
+    ("stored", "outputs", "now", "was"),
+    [
+        ("classify", pa.struct({"label": pa.string()}), "zero-shot", "classify"),
+        (None, pa.list_(pa.float32(), 8), "classify", "embed"),
+        (None, pa.list_(pa.float32(), 8), "embed", None),
+        (None, pa.struct({"label": pa.string()}), "classify", None),
+    ],
+)
+def test_a_file_job_resumes_only_as_the_same_kind(stored, outputs, now, was):
+    now, to_do = ModelVersion("it", "1", [], now), plan.make("in.csv", "out.csv")
+    stored = stored or resuming.unstated_kind(pa.schema({OUTPUT: outputs}), now)
+    with pytest.raises(InputError, match=f"kind was {was}") if was else nullcontext():
+        assert resuming.same_model(ModelVersion("it", "1", [], stored), now, to_do) == now

@@ -1,5 +1,6 @@
 """Takes a job's rows from its source, through the workers, to its sink."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
 from functools import partial
 
@@ -22,10 +23,14 @@ from batchwell.files.output.sink import Sink
 from batchwell.files.plan import Plan
 from batchwell.files.reporter import Reporter
 
+OnCommit = Callable[[Outcome], object] | None
+
 
 class Driver:
-    def __init__(self, app: App, plan: Plan, reporter: Reporter, sink: Sink) -> None:
-        self._app, self._plan, self._sink = app, plan, sink
+    def __init__(
+        self, app: App, plan: Plan, reporter: Reporter, sink: Sink, on_commit: OnCommit = None
+    ) -> None:
+        self._app, self._plan, self._sink, self._on_commit = app, plan, sink, on_commit
         self._reporter, self._report = reporter, reporter.report
         self._budget = ErrorBudget.of(plan.max_errors)
 
@@ -62,6 +67,9 @@ class Driver:
             for each in window.outcomes(self._reporter.check):
                 self._commit(each)
                 report.window = window.most_rows
+                if self._on_commit:
+                    self._on_commit(each)
+        report.state = "writing"
 
     def _commit(self, done: Outcome) -> None:
         before = self._sink.counts

@@ -64,6 +64,8 @@ class FileSink(ExitStack, Sink):
 
     def begin(self, model: ModelVersion) -> None:
         earlier = self._earlier_model
+        if earlier and earlier.kind is None:
+            earlier.kind = resuming.unstated_kind(self._checkpoint.schema, model)
         self._manifest = Manifest(
             batchwell=__version__,
             job=self._report.id,
@@ -101,7 +103,6 @@ class FileSink(ExitStack, Sink):
         return f"They are listed in {self._to.errors}."
 
     def finish(self) -> None:
-        self._report.state = "writing"
         self._writer.finish(self._reporter.check)
         self._to.require_free()
         if self.counts.failed:

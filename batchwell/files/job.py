@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from batchwell.celery_ext.app import App
 from batchwell.config.roots import Roots
-from batchwell.files.driver import Driver
+from batchwell.files.driver import Driver, OnCommit
 from batchwell.files.file_sink import FileSink
 from batchwell.files.input.source import Source
 from batchwell.files.output.destination import Destination
@@ -29,6 +29,7 @@ def run(
     *,
     id: str | None = None,
     on_progress: OnProgress | None = None,
+    on_commit: OnCommit = None,
     workers: AbstractContextManager[object] | None = None,
     access: Access | None = None,
 ) -> JobReport:
@@ -40,7 +41,9 @@ def run(
         source = Source(to_read, to.place, roots, reporter.note, reporter.check)
         with FileSink(app, plan, reporter, source, to) as sink:
             if sink.open():
-                Driver(app, to_read, reporter, sink).run(source, workers or nullcontext())
+                Driver(app, to_read, reporter, sink, on_commit).run(
+                    source, workers or nullcontext()
+                )
                 sink.finish()
             sink.publish()
     return reporter.report

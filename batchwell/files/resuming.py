@@ -1,10 +1,16 @@
 """Refuses to put rows from two inputs, models or sets of options in one output."""
 
+import pyarrow as pa
+
 from batchwell.errors import InputError
+from batchwell.files.arrow import cells
+from batchwell.files.arrow.tables import OUTPUT
 from batchwell.files.input.source import Source
 from batchwell.files.output.manifest import Manifest, ModelVersion
 from batchwell.files.plan import Plan
 from batchwell.storage import places
+
+_GIVE_NO_VECTORS = ("classify", "rerank", "entities", "zero-shot", "generate")
 
 
 def require_same_work(manifest: Manifest, plan: Plan, source: Source) -> None:
@@ -25,7 +31,16 @@ def same_model(then: ModelVersion, now: ModelVersion, plan: Plan) -> ModelVersio
     is_replaced = before != after and before.isdisjoint(after)
     if is_replaced or (then.name, then.revision) != (now.name, now.revision):
         raise _changed(plan, f"the model was {then}, and is now {now}")
-    return ModelVersion(now.name, now.revision, sorted(before | after))
+    if then.kind != now.kind:
+        raise _changed(plan, f"the model's kind was {then.kind}, and is now {now.kind}")
+    return ModelVersion(now.name, now.revision, sorted(before | after), now.kind)
+
+
+def unstated_kind(done: pa.Schema, now: ModelVersion) -> str | None:
+    """Release 0.1 stored no kind, and ran as `embed` every model that was not configured."""
+    outputs = done.field(OUTPUT).type
+    are_vectors = cells.is_list(outputs) and all(map(cells.is_number, cells.leaf_types(outputs)))
+    return "embed" if are_vectors and now.kind in _GIVE_NO_VECTORS else now.kind
 
 
 def _changed(plan: Plan, what: str) -> InputError:

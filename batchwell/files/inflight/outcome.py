@@ -1,6 +1,9 @@
 """A section's rows with their outputs and errors beside them."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -22,6 +25,15 @@ class Outcome(NamedTuple):
     failed: int
     empty: int
     truncated: int
+    section: Section
+
+    def first_results(self, most: int) -> Iterator[tuple[str | None, Any]]:
+        """The input, as the error file would quote it, and the output of rows that have one."""
+        outputs = self.table[OUTPUT]
+        with_outputs = (at for at in map(int, self.section.sent) if outputs[at].is_valid)
+        for at in islice(with_outputs, most):
+            with suppress(OverflowError, ValueError):  # Such as a date that Python cannot hold.
+                yield _shown(self.section, at), outputs[at].as_py()
 
 
 def of(section: Section, result: PartialResult | None, causes: Causes) -> Outcome:
@@ -45,6 +57,7 @@ def of(section: Section, result: PartialResult | None, causes: Causes) -> Outcom
         len(failed),
         section.rows - len(section.sent) - len(section.faults),
         len(result.truncated) if result else 0,
+        section,
     )
 
 

@@ -53,7 +53,8 @@ def find(cluster: Cluster, name: str) -> ModelVersion | None:
     )
     precisions = sorted({model.precision for model in served if model.precision})
     steps = "".join(f", {each} {found[each]}" for each in sorted(found) if each != name)
-    return ModelVersion(name, found[name] and f"{found[name]}{steps}", precisions)
+    kind = next((each.kind for each in cluster.serving(name) if each.kind), None)
+    return ModelVersion(name, found[name] and f"{found[name]}{steps}", precisions, kind)
 
 
 def revisions(cluster: Cluster, name: str) -> dict[str, str | None] | None:

@@ -16,11 +16,12 @@ class Input(msgspec.Struct):
     fingerprint: str
 
 
-class ModelVersion(msgspec.Struct):
+class ModelVersion(msgspec.Struct, omit_defaults=True):
     name: str
     revision: str | None
     precisions: list[str]
     """There are several if the workers' devices differ."""
+    kind: str | None = None
 
     def __str__(self) -> str:
         precision = f", {' and '.join(self.precisions)}" if self.precisions else ""
