@@ -39,8 +39,8 @@ def follow(site):
             assert len([line for line in code.splitlines() if line]) <= 5
             command = [sys.executable, "-c", code + then]
         else:
-            command = shlex.split(code.removeprefix("$ "))
-        done = site.run(*command, timeout=400, BATCHWELL_REDIS_URL=None)
+            command = [*shlex.split(code.removeprefix("$ ")), "--private"]  # Or it may find yours.
+        done = site.run(*command, timeout=400)
         assert done.returncode == 0, done.stderr
         assert not re.search("Warning|WARNING|MainProcess", done.stderr)
         return done.stdout + done.stderr

@@ -41,9 +41,8 @@ def run(
         source = Source(to_read, to.place, roots, reporter.note, reporter.check)
         with FileSink(app, plan, reporter, source, to) as sink:
             if sink.open():
-                Driver(app, to_read, reporter, sink, on_commit).run(
-                    source, workers or nullcontext()
-                )
+                driver = Driver(app, to_read, reporter, sink, on_commit)
+                driver.run(source, workers or nullcontext())
                 sink.finish()
             sink.publish()
     return reporter.report

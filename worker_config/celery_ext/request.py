@@ -19,10 +19,11 @@ def _without_message(record: logging.LogRecord) -> bool:
     """Celery logs the error of each task that fails, and of each chord."""
     match record.args:
         case {
-            "name": names.INFER | names.INFER_JSON | names.CHUNK | names.GATHER,
+            "name": names.INFER | names.INFER_JSON | names.CHUNK | names.GATHER as name,
             "exc": str(error),
-        } as context:
-            record.args = {**context, "exc": _name_alone(error)}
+            **rest,
+        }:
+            record.args = {**rest, "name": name, "exc": _name_alone(error)}
         case (chord, Exception(__cause__=BatchwellError() as cause)):
             record.args, record.exc_info = (chord, _name_alone(repr(cause))), None
     return True
