@@ -4,7 +4,7 @@ import itertools
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -18,9 +18,11 @@ from batchwell.runtime.model import LoadedModel, OutputError, describe
 from batchwell.runtime.protocol import Began, Broke, Ended, Piece, Pipe, Raised
 from batchwell.runtime.scheduler import Numbers
 from batchwell.runtime.work import MicroBatch, RunState, cost
+from batchwell.system import progress
 from batchwell.system.processes import exit_now
 
 _TURN_S = 0.005
+_ANNOUNCE_AGAIN_S = 0.25
 
 
 class Calls:
@@ -91,6 +93,20 @@ class Calls:
         given = cost(micro_batch, is_padded=True) if self._model.budget.is_padded else own
         return given, given - own
 
+    def _announcer(self, began: Began, places: MicroBatch) -> Callable[[], None]:
+        """For a long call that reports progress. Each announcement starts its `timeout_s` again."""
+        last = time.monotonic()
+
+        def announce() -> None:
+            nonlocal last
+            if all(work.is_over for work, _ in places):
+                raise InputError("Nobody waits for these rows any more.")
+            if time.monotonic() - last > _ANNOUNCE_AGAIN_S:
+                last = time.monotonic()
+                self._pipe.send(began)
+
+        return announce
+
     @contextmanager
     def _announced(
         self,
@@ -104,8 +120,9 @@ class Calls:
         number, size = next(self._numbers), sum(len(rows) for _, rows in places)
         row = int(places[0][1][0]) if size == 1 else None
         tickets = [work.run.ticket for work, _ in places]
-        self._pipe.send(Began(number, tickets, row, hook == "prepare"))
+        self._pipe.send(began := Began(number, tickets, row, hook == "prepare"))
         started, given = time.monotonic(), [batch, places[0][0].params]
+        reset = progress.listener.set(self._announcer(began, places))
         try:
             yield given
         except Exception as error:
@@ -117,6 +134,8 @@ class Calls:
                 self.log(error)
             self._pipe.send(Ended(number, 0, 0.0))
             raise
+        finally:
+            progress.listener.reset(reset)
         seconds, part = time.monotonic() - started, getattr(self._this_thread, "part", 1)
         for work, _ in () if hook == "prepare" else places:
             work.add_model_time(started, started + seconds)

@@ -13,7 +13,7 @@ from batchwell.errors import InputError
 from batchwell.files.arrow import casting, cells, columns, selection, tables
 from batchwell.files.input import sendable
 from batchwell.files.input.column_types import ColumnTypes, listed
-from batchwell.files.input.file_rows import AT_ONCE, FileRows
+from batchwell.files.input.file_rows import FileRows
 from batchwell.files.input.source import RowSource
 from batchwell.files.input.spool import Spool
 from batchwell.files.plan import STDIN, Plan
@@ -101,8 +101,11 @@ class Feed:
             rows = min(rows, self._plan.limit - self.next_row)
         fragments: list[pa.Table] = []
         files: dict[str, list[Any]] = {name: [] for name in self.inputs.values()}
-        room, most = nbytes, AT_ONCE if self._reads_files else rows
-        while rows > 0 and room > 0 and (fragment := self._next_fragment(min(rows, most), room)):
+        room = nbytes
+        while rows > 0 and room > 0:
+            most = min(rows, self._files.at_once) if self._reads_files else rows
+            if not (fragment := self._next_fragment(most, room)):
+                break
             fragments.append(self._with_inputs(fragment))
             rows, room = rows - len(fragment), room - fragment.nbytes
             for name in files if self._has_paths else ():
