@@ -4,7 +4,7 @@ FROM python:3.11-slim
 COPY requirements/constraints.txt /src/requirements/
 RUN pip install --no-cache-dir --constraint /src/requirements/constraints.txt torch
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/requirements/constraints.txt '/src[images,s3]' \
+RUN pip install --no-cache-dir --constraint /src/requirements/constraints.txt '/src[audio,images,s3]' \
     && useradd --create-home --uid 10001 batchwell \
     && install --directory --owner batchwell /cache /models
 

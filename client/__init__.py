@@ -1,4 +1,4 @@
-"""Front ends: the `batchwell` command, and a cluster on one machine."""
+"""Front ends: the `batchwell` command and the gateway."""
 
 from batchwell import Client
 
