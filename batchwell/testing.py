@@ -55,7 +55,7 @@ class InProcess:
         """What `Client.infer` would return."""
         params = self._checked(params, is_stream=False)
         if not batches.count(batch := _received(batch)):
-            return []
+            return self._for_no_rows(batch, params)
         prepared, costs = self._prepared(batch, params)
         places, parts = list(self._micro_batches(costs)), []
         for rows in places:
@@ -85,6 +85,13 @@ class InProcess:
         prepared, costs = self._model.prepare(batch, params)
         self._model.truncated(prepared)  # A worker calls this hook too, so it must not raise.
         return prepared, costs
+
+    def _for_no_rows(self, batch: Batch, params: dict[str, Any]) -> Batch:
+        """As on a worker: the model gives the answer its shape, if it can take no rows."""
+        try:
+            return self._returned(self._model.predict(self._prepared(batch, params)[0], params))
+        except Exception:
+            return []
 
     def _micro_batches(self, costs: Numbers) -> Iterator[Indices]:
         scheduler: Scheduler[None] = Scheduler(self._model.budget, time.monotonic)

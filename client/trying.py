@@ -83,7 +83,7 @@ def _reporting(debugs: bool) -> Iterator[None]:
         yield
     except bdb.BdbQuit:
         raise typer.Exit(1) from None
-    except Exception as error:
+    except (Exception, SystemExit) as error:  # On a worker, sys.exit() is a crash.
         if isinstance(error, BatchwellError) and not debugs:
             raise
         traceback.print_exception(type(error), error, tracebacks.own_frames(error))

@@ -52,7 +52,7 @@ def infer(
 @app.task(base=BatchTask, name=names.INFER_JSON, shared=False, typing=False)
 def infer_json(
     attempt: Attempt,
-    batch: Any,
+    batch: Any = None,
     model: Any = None,
     params: Any = None,
     partial: bool = False,

@@ -4,12 +4,15 @@ import importlib.util
 import json
 
 import celery
+import numpy as np
 import pytest
 from celery import chain, chord, group
 from harness import PROBE, new_site, until
+from kombu.exceptions import EncodeError
 
 from batchwell import (
     CancelledError,
+    Client,
     ConfigError,
     DeadlineError,
     InputError,
@@ -23,7 +26,7 @@ import json
 from pathlib import Path
 
 import batchwell
-from celery import Celery
+from celery import Celery, group
 
 app = Celery("shop", broker={url!r}, backend={url!r}, set_as_current=False)
 app.conf.task_default_queue = "shop"
@@ -35,6 +38,10 @@ def fetch(rows):
 @app.task(name="save")
 def save(outputs):
     return {{"saved": outputs}}
+
+@app.task(name="fan_out", bind=True)
+def fan_out(self, rows):
+    return self.replace(group(batchwell.infer_signature([row], app=app) for row in rows))
 
 @app.task(name="on_error")
 def on_error(request, exc, traceback, path):
@@ -50,7 +57,17 @@ default_model = "double"
 predictor = "predictors:Scaled"
 options = {{ scale = 2 }}
 chunk_rows = 8
+[models.complex]
+predictor = "complexes:Complexes"
 {PROBE}
+"""
+COMPLEXES = """
+import numpy as np
+from batchwell import Predictor
+
+class Complexes(Predictor):
+    def predict(self, batch):
+        return np.array(batch, complex)
 """
 SIZES = pytest.mark.parametrize("size", [3, 20], ids=["a request", "a job"])
 
@@ -59,6 +76,7 @@ SIZES = pytest.mark.parametrize("size", [3, 20], ids=["a request", "a job"])
 def site(tmp_path_factory):
     with new_site(tmp_path_factory.mktemp("shop")) as site:
         site.configure(CONFIG)
+        site.write("complexes.py", COMPLEXES)
         site.write("tasks.py", TASKS.format(url=site.url))
         site.start(
             "python", "-m", "celery", "-A", "tasks", "worker", "-P", "solo", "--without-mingle"
@@ -105,6 +123,23 @@ def test_it_works_in_groups_and_chords(shop, size):
     assert get(chord(map(shop.fetch.s, rows), shop.infer())) == twice
     fan_out = shop.infer(rows) | group(shop.save.s(), shop.infer())
     assert get(fan_out | shop.fetch.s()) == [saved, doubled(twice)]
+
+
+def test_a_batch_of_its_own_may_be_an_array_and_may_follow_another_step(shop):
+    step = shop.infer(np.arange(3), params={"offset": np.int64(1)})
+    assert get(shop.fetch.s([7]) | step | shop.save.s()) == {"saved": [1, 3, 5]}
+    with pytest.raises(InputError, match="A batch is"):
+        get(shop.infer())
+
+
+def test_celerys_own_tasks_run_on_their_app(shop):
+    assert get(shop.fan_out.s([1, 2]) | shop.save.s()) == {"saved": [[2], [4]]}
+    assert get(shop.infer([1]) | shop.save.map([5])) == [{"saved": 5}]
+
+
+def test_an_output_that_json_cannot_hold_fails_the_step(shop):
+    with pytest.raises(EncodeError, match="complex"):
+        get(shop.infer([1], "complex"))
 
 
 @SIZES
@@ -185,10 +220,12 @@ def test_the_workers_log_has_no_row(site, shop):
     assert "private" not in site.ours.log()
 
 
-def test_the_results_may_have_a_prefix_and_a_database_of_their_own(site):
+def test_the_results_may_be_extended_and_have_a_prefix_and_a_database(site, monkeypatch):
     results = site.url.removesuffix("0") + "1"
+    site.write("extended.py", "result_extended = True")
     site.start_worker(
         "gpu1",
+        CELERY_CONFIG_MODULE="extended",
         BATCHWELL_REDIS_URL=f"{site.url}?prefix=ml",
         CELERY_RESULT_BACKEND=f"{results}?prefix=ml",
     )
@@ -197,6 +234,9 @@ def test_the_results_may_have_a_prefix_and_a_database_of_their_own(site):
         app.conf.update(broker_transport_options=prefix, result_backend_transport_options=prefix)
         steps = infer_signature([1] * 20, app=app) | infer_signature(model="probe", app=app)
         assert {(output["row"], output["tag"]) for output in get(steps)} == {(2, "gpu1")}
+    monkeypatch.setenv("CELERY_RESULT_BACKEND", f"{results}?prefix=ml")
+    with Client(f"{site.url}?prefix=ml") as client, pytest.raises(PredictorError):
+        client.infer(["raise"], "probe", timeout=60)
 
 
 def test_it_needs_nothing_from_our_tasks(site):

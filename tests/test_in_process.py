@@ -28,6 +28,10 @@ class Forms(Predictor):
             return [{name: type(column).__name__ for name, column in batch.items()}] * 2
         return [[type(batch).__name__, type(row).__name__, row] for row in batch]
 
+class Exits(Predictor):
+    def predict(self, batch):
+        raise SystemExit
+
 class Stops(Predictor):
     def predict(self, batch):
         hidden = batch[0][::-1]
@@ -72,6 +76,10 @@ def test_a_model_may_be_given_in_any_way(model, settings):
     assert loaded.predictor.scale == 3
 
 
+def test_an_option_may_be_any_object():
+    assert InProcess(predictors.Scaled, options={"scale": np.int8(3)}).infer([1]).tolist() == [3]
+
+
 def test_a_source_is_set_before_loading(folder):
     (folder / "weight").write_text("7")
     assert InProcess(predictors.Weighted, source=folder).infer(["a"]) == [7]
@@ -111,7 +119,11 @@ def test_rows_are_prepared_cut_into_micro_batches_and_put_back_in_order():
     outputs = InProcess(predictors.Padded, max_batch_rows=4).infer(rows)
     assert column(outputs) == [row.upper() for row in rows]
     assert max(column(outputs, "size")) == 4
+
+
+def test_no_rows_get_the_shape_that_a_worker_gives_them():
     assert InProcess(predictors.Padded).infer([]) == []
+    assert InProcess(predictors.Scaled(3)).infer(np.ones((0, 4))).shape == (0, 4)
 
 
 def test_a_predictor_may_reuse_its_buffer():
@@ -199,6 +211,11 @@ def test_try_takes_rows_of_each_form(folder, form, row, output):
 def test_try_refuses_rows_of_another_form(form, rows, message):
     with pytest.raises(InputError, match=message):
         tried("--as", form, *rows)
+
+
+def test_try_fails_if_the_predictor_exits():
+    done = CliRunner().invoke(cli, ["try", "--model=tried:Exits", "a row"])
+    assert done.exit_code == 1 and done.stderr.endswith("SystemExit\n")
 
 
 def test_try_takes_a_folder_and_a_kind(folder):

@@ -12,6 +12,8 @@ import msgspec
 from celery import group, states
 from celery.exceptions import TaskRevokedError
 from celery.result import ResultSet
+from kombu import serialization
+from kombu.exceptions import EncodeError
 from kombu.utils import json
 from redis import Redis, ResponseError
 
@@ -91,9 +93,20 @@ class ResultBackend(CanvasBackend):
 
     def encode(self, data: Any) -> bytes:
         """In JSON if a foreign app may read it. Whoever cancels work does not know who sent it."""
-        if foreign.app_queue() or _is_our_error(data):
-            return json.dumps(data).encode()
+        if foreign.app_queue():
+            return _as_json(data)
+        if _is_our_error(data):
+            with suppress(EncodeError):  # Its own arguments, or its task's, may hold arrays.
+                return _as_json(data)
         return super().encode(data)
+
+    def _get_result_meta(self, *arguments: Any, **options: Any) -> Meta:
+        """With `result_extended`, Celery adds the task's arguments, and JSON cannot hold ours."""
+        meta = super()._get_result_meta(*arguments, **options)
+        if foreign.app_queue():
+            meta.pop("args", None)
+            meta.pop("kwargs", None)
+        return meta
 
     def decode(self, payload: Any) -> Any:
         if payload is None:
@@ -222,6 +235,11 @@ class ResultBackend(CanvasBackend):
     def _outputs(self, id: str, order: Order) -> list[str]:
         receipts = self.store.records.receipts(id, range(order.chunks))
         return [receipt.outputs.name for receipt in receipts if receipt]
+
+
+def _as_json(data: Any) -> bytes:
+    """Raises kombu's `EncodeError`, which Celery then stores as the task's outcome."""
+    return serialization.dumps(data, "json")[2].encode()
 
 
 def _is_our_error(meta: Any) -> bool:

@@ -32,16 +32,18 @@ def infer_signature(
 ) -> Any:
     """A Celery signature that runs a model, for the chains, groups and chords of your own app.
 
-    With no `batch`, it takes the result of the step before it. `app` defaults to the current one.
+    It takes the result of the step before it, unless it has a `batch`. `app` defaults to this
+    thread's current one.
     """
     app = app or celery.current_app._get_current_object()
     _require_redis(app)
-    args = () if batch is None else (batches.as_batch(batch),)
-    kwargs = {"model": model, "params": params, "partial": partial}
+    args = () if batch is None else (plain(batches.as_batch(batch)),)
+    kwargs = {"model": model, "params": plain(params), "partial": partial}
     return app.signature(
         names.INFER_JSON,
         args,
         kwargs | {"app_queue": app.conf.task_default_queue},
+        immutable=bool(args),
         queue=names.INBOX,
         serializer="json",
         # Without these two, Celery would put the rows themselves in events and logs.
@@ -60,7 +62,7 @@ def app_queue() -> str | None:
 
 
 def plain(value: Any) -> Any:
-    """Outputs as JSON can hold them."""
+    """Rows or outputs as JSON can hold them."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, PartialResult):
@@ -68,7 +70,7 @@ def plain(value: Any) -> Any:
         return {"outputs": plain(value.outputs), "rows": value.rows.tolist(), "errors": errors}
     if isinstance(value, list):
         return [plain(item) for item in value]
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     return value
 

@@ -221,7 +221,9 @@ def _revision(predictor: Predictor, options: dict[str, Any]) -> str:
         code = Path(inspect.getfile(kind)).read_bytes()
     revision = str(predictor.revision or f"code-{_digest(kind.__name__.encode() + code)}")
     if options:
-        revision += f"+options-{_digest(msgspec.json.encode(options, order='sorted'))}"
+        # A test may pass any object.
+        encoded = msgspec.json.encode(options, enc_hook=repr, order="sorted")
+        revision += f"+options-{_digest(encoded)}"
     return revision
 
 

@@ -36,6 +36,10 @@ class WorkerApp(App):
 
     def send_task(self, name: str, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
         is_theirs = name not in self.tasks or name == names.INFER_JSON
+        if name.startswith("celery.") and foreign.app_queue():
+            # Every app has these, as for `map` and `replace`. Ours would lack the tasks that they
+            # call, and would store what the foreign app cannot read.
+            is_theirs, options["serializer"] = True, "json"
         if is_theirs and options.get("serializer") != SERIALIZER:
             # A step of the user's chain on their own Celery app, which reads JSON and no more.
             args = [foreign.plain(self.store.payloads.unwrap(value)) for value in args or ()]

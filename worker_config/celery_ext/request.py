@@ -9,6 +9,8 @@ from batchwell.celery_ext.envelopes import ID_HEADER
 from batchwell.errors import BatchwellError
 from batchwell.store import names
 
+_BATCH_TASKS = (names.INFER, names.INFER_JSON, names.CHUNK, names.GATHER)
+
 
 def _name_alone(error: str) -> str:
     """In place of an error's repr. A predictor's error often quotes the row."""
@@ -18,12 +20,9 @@ def _name_alone(error: str) -> str:
 def _without_message(record: logging.LogRecord) -> bool:
     """Celery logs the error of each task that fails, and of each chord."""
     match record.args:
-        case {
-            "name": names.INFER | names.INFER_JSON | names.CHUNK | names.GATHER as name,
-            "exc": str(error),
-            **rest,
-        }:
-            record.args = {**rest, "name": name, "exc": _name_alone(error)}
+        case dict({"name": name, "exc": str(error)}) as fields if name in _BATCH_TASKS:
+            # In place, as it is the record's `data` too, which a JSON formatter writes.
+            fields.update(exc=_name_alone(error), traceback=None)
         case (chord, Exception(__cause__=BatchwellError() as cause)):
             record.args, record.exc_info = (chord, _name_alone(repr(cause))), None
     return True
