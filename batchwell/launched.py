@@ -31,6 +31,10 @@ def local(
     `model` is a hub id, a folder, a configured name, a predictor or a config file. The cluster
     ends when the client is closed, or with the interpreter.
     """
+    if isinstance(model, Predictor):
+        raise ConfigError(
+            f"Pass the class {type(model).__name__}, not an instance: each worker makes its own."
+        )
     name = _importable(model) if inspect.isclass(model) else model and os.fspath(model)
     is_config = str(name).endswith(".toml")
     options = {"config": Path(str(name)).expanduser().absolute()} if is_config else {"model": name}

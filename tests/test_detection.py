@@ -49,6 +49,16 @@ def kind(folder):
         ("Qwen3ForCausalLM", TEXT, "feature-extraction", "embed"),
         ("Gemma3ForConditionalGeneration", {"vision_config": {}}, None, "generate"),
         ("MambaForCausalLM", TEXT | {"conv_kernel": 4, "state_size": 16}, None, "generate"),
+        ("NemotronHForCausalLM", TEXT | {"conv_kernel": 4}, None, "generate"),
+        ("EncoderDecoderModel", {"encoder": TEXT, "decoder": TEXT}, None, "generate"),
+        ("ReformerModelWithLMHead", TEXT, None, "generate"),
+        ("FlaubertWithLMHeadModel", TEXT | {"causal": False}, None, "embed"),
+        ("Gemma3ForSequenceClassification", {"vision_config": {}}, None, "classify"),
+        ("BertForSequenceClassification", TEXT | {"id2label": None}, None, "classify"),
+        ("", {"pretrained_cfg": {}, "num_classes": 1000}, None, "classify-image"),
+        ("", {"pretrained_cfg": {}, "num_classes": 0}, None, "embed-image"),
+        ("BeitForMaskedImageModeling", TEXT | IMAGE | {"model_type": "beit"}, None, "embed-image"),
+        ("ViTMAEForPreTraining", IMAGE, None, "embed-image"),
         ("ViTForImageClassification", IMAGE, None, "classify-image"),
         ("Dinov2Model", IMAGE, None, "embed-image"),
         ("CLIPModel", {"vision_config": {}}, "zero-shot-image-classification", "embed-image"),
@@ -65,6 +75,8 @@ def test_sentence_transformers_modules_overrule_the_head(tmp_path):
     assert kind(saved(tmp_path, "BertForSequenceClassification", ONE, modules=[])) == "embed"
     (tmp_path / "config_sentence_transformers.json").write_text('{"model_type": "CrossEncoder"}')
     assert kind(tmp_path) == "rerank"
+    with pytest.raises(ModelLoadError, match="ranks texts"):
+        kind(saved(tmp_path, "Qwen3ForCausalLM", TEXT))
 
 
 @pytest.mark.parametrize(
@@ -76,7 +88,9 @@ def test_sentence_transformers_modules_overrule_the_head(tmp_path):
         ("Qwen3ForCausalLM", TEXT, "text-ranking", "ranks texts"),
         ("BertForQuestionAnswering", TEXT, "question-answering", "--kind embed"),
         ("DetrForObjectDetection", IMAGE, None, "a Predictor of your own"),
-        ("Wav2Vec2ForCTC", TEXT | {"conv_kernel": []}, "automatic-speech-recognition", "your own"),
+        ("DetrForObjectDetection", {"backbone": "resnet50"}, None, "a Predictor of your own"),
+        ("BertForSequenceClassification", TEXT | {"num_labels": 1}, None, "from: rerank, classify"),
+        ("Wav2Vec2ForCTC", TEXT | {"conv_stride": []}, "automatic-speech-recognition", "your own"),
     ],
 )
 def test_a_doubt_is_left_to_the_user(tmp_path, architecture, config, task, message):
@@ -92,6 +106,7 @@ def test_a_doubt_is_left_to_the_user(tmp_path, architecture, config, task, messa
         ("BertForSequenceClassification", TEXT, "entities", "classify"),
         ("BertForMultipleChoice", TEXT, "rerank", "embed"),
         ("BertForMaskedLM", TEXT, "generate", "embed"),
+        ("BertForPreTraining", TEXT, "generate", "embed"),
         ("WhisperForConditionalGeneration", WHISPER, "generate", "transcribe"),
         ("Dinov2Model", IMAGE, "embed", "embed-image"),
         ("BertModel", TEXT, "embed-image", "embed"),
@@ -109,9 +124,32 @@ def test_any_encoder_embeds_when_asked(tmp_path, head):
     assert detection.require("embed", saved(tmp_path, f"BertFor{head}", TEXT)) is None
 
 
+@pytest.mark.parametrize(
+    ("architecture", "config", "asked"),
+    [
+        ("BertForMaskedLM", TEXT, "classify"),  # Fine-tuned, and saved with its base's config.
+        ("", TEXT, "rerank"),
+        ("OwnModel", {"auto_map": {}}, "classify-image"),
+        ("OwnForRanking", {"auto_map": {}, "vision_config": {}}, "rerank"),
+    ],
+)
+def test_where_the_config_cannot_tell_the_weights_decide(tmp_path, architecture, config, asked):
+    assert detection.require(asked, saved(tmp_path, architecture, config)) is None
+
+
+@pytest.mark.parametrize("named", ["my.model:Scorer", "my/model.py:Scorer", "./my/model.py:Scorer"])
+def test_a_predictor_is_named_by_its_module_or_its_file(named):
+    assert settings.load(None).only(named).models["Scorer"].predictor == "my.model:Scorer"
+
+
+@pytest.mark.parametrize("named", [__file__, "../model.py:Scorer", "my-model.py:Scorer"])
+def test_a_python_file_is_not_taken_for_weights(named):
+    with pytest.raises(ConfigError, match="not a module:Class"):
+        settings.load(None).only(named)
+
+
 def test_a_model_needs_no_config():
     only = settings.load(None).only
-    assert only("my.model:Scorer").models["Scorer"].predictor == "my.model:Scorer"
     assert only("me/tagger").models == {"tagger": settings.ModelSettings(source="me/tagger")}
     assert only("me/tagger", "classify").models["tagger"].kind == "classify"
     with pytest.raises(ConfigError, match="Did you mean 'entities'"):

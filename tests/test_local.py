@@ -26,16 +26,22 @@ def family(process):
 
 
 def test_a_script_that_never_closes_its_cluster_leaves_nothing(site):
-    """The predictor is beside the script, as are modules that hide ours, and a thread starts it."""
+    """The predictor is beside the script, as are modules that hide ours, and a thread starts it.
+
+    The current folder has another module of the predictor's name.
+    """
     (app := site.folder / "app").mkdir()
     (scratch := site.folder / "scratch").mkdir()
     site.write("app/lengths.py", LENGTHS)
+    site.write("lengths.py", LENGTHS.replace("len(text)", "0"))
     for name in ("client", "tasks"):
         site.write(f"app/{name}.py", "raise SystemExit('not this one')")
     script = """
         from concurrent.futures import ThreadPoolExecutor
+        import pathlib, sys
         import batchwell, lengths, psutil
 
+        sys.path.append(pathlib.Path("not a str"))
         with ThreadPoolExecutor() as pool:
             client = pool.submit(batchwell.local, lengths.Lengths).result()
         print(*client.infer(["one", "three"]))
@@ -72,10 +78,12 @@ def test_a_model_that_cannot_load_says_why(site):
 
 def test_a_predictor_that_no_worker_can_import_is_refused():
     class Inner(batchwell.Predictor):
-        pass
+        predict = list
 
     with pytest.raises(ConfigError, match="%%writefile"):
         batchwell.local(Inner)
+    with pytest.raises(ConfigError, match="not an instance"):
+        batchwell.local(Inner())
 
 
 def test_a_file_job_shows_its_first_results_and_no_log(site):

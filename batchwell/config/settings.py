@@ -172,11 +172,17 @@ class Settings(Terms, frozen=True, kw_only=True):
 
     def _unconfigured(self, model: str) -> tuple[str, ModelSettings]:
         path = Path(model).expanduser()
-        if not path.exists():
-            if named := _CLASS.fullmatch(model.replace(".py:", ":")):
-                return named[1], ModelSettings(predictor=named[0])
-            if difflib.get_close_matches(model, self.models, cutoff=0.8):
-                raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.models)}")
+        file, is_in_file, name = model.partition(".py:")
+        dotted = f"{'.'.join(Path(file).parts)}:{name}" if is_in_file else model
+        if not path.exists() and dotted[:1] != "." and (named := _CLASS.fullmatch(dotted)):
+            return named[1], ModelSettings(predictor=named[0])
+        if (is_in_file and not path.exists()) or (path.suffix == ".py" and path.is_file()):
+            raise ConfigError(
+                f"{model} is not a module:Class. Name a predictor as in my_model:Scorer, with a "
+                "module that Python can import from the current folder."
+            )
+        if not path.exists() and difflib.get_close_matches(model, self.models, cutoff=0.8):
+            raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.models)}")
         source = str(path.resolve()) if path.exists() or model.startswith(".") else model
         return re.sub(r"[^\w.-]", "-", Path(source).name), ModelSettings(source=source)
 

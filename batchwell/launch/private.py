@@ -37,7 +37,9 @@ class PrivateCluster(LocalCluster):
         self._show, self._verbose = show, verbose
         self._shown: dict[str, str] = {}
         self._is_up = False
-        self._variables[environment.IMPORT_PATH] = os.pathsep.join(sys.path)
+        # Python skips an entry that is not a str, and takes "" for the current folder.
+        folders = [os.fspath(Path(each).absolute()) for each in sys.path if isinstance(each, str)]
+        self._variables[environment.IMPORT_PATH] = os.pathsep.join(folders)
 
     @contextmanager
     def running(self) -> Iterator[Self]:

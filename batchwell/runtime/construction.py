@@ -33,7 +33,10 @@ def _users_class(name: str, folder: Path) -> type[Predictor]:
     stages.announce("loading")
     folders = list(dict.fromkeys([os.fspath(folder), os.fspath(Path.cwd())]))
     callers = os.environ.get(environment.IMPORT_PATH, "").split(os.pathsep)
-    sys.path[:0] = [*folders, *(each for each in callers if each and each not in sys.path)]
+    callers = [each for each in callers if each and each not in sys.path]
+    # A class that a script has passed must be found where that script found it.
+    is_callers = os.environ.get(environment.ONLY_MODEL) == name
+    sys.path[:0] = [*callers, *folders] if is_callers else [*folders, *callers]
     try:
         found = pkgutil.resolve_name(name)
     except ModuleNotFoundError as error:

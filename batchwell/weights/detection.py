@@ -23,7 +23,12 @@ _BY_TASK = {
 }
 _FOR_TEXT = ("embed", "classify", "rerank", "entities", "zero-shot", "generate")
 _FOR_IMAGES = ("embed-image", "classify-image")
-_GENERATES = re.compile(r"(ForCausalLM|LMHeadModel|ForConditionalGeneration|MTModel)$")
+_GENERATES = re.compile(
+    r"(ForCausalLM|LMHead(Model)?|ForConditionalGeneration|MTModel|GenerationDecoder"
+    r"|^EncoderDecoderModel)$"
+)
+_SOUND_KEYS = {"num_mel_bins", "conv_stride", "feature_projection_input_dim"}
+_IMAGE_KEYS = {"num_channels", "vision_config", "image_size"}
 # sentence-transformers leaves one of these in the config of a cross-encoder.
 _CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
 
@@ -58,7 +63,7 @@ def choose(path: Path, card_task: Callable[[], str | None]) -> str:
     elif fit.meant == ("generate",) and named != "rerank":
         return "generate"
     if fit.meant == ("generate",):
-        fit = Fit(f"{fit.what} that ranks texts", (), ("generate", *fit.also))
+        fit = _ranker(fit)
     raise ModelLoadError(f"Its files do not say which kind it is: it is {fit.what}. {fit.advice}")
 
 
@@ -81,9 +86,16 @@ def fit_of(path: Path) -> Fit:
     saved_as = _read(path / "config_sentence_transformers.json").get("model_type")
     if has_modules and saved_as != "CrossEncoder" and "embed" in (*fit.meant, *fit.also):
         return Fit("a sentence-transformers model", ("embed",), (*fit.meant, *fit.also))
+    if saved_as == "CrossEncoder" and fit.meant == ("generate",):
+        return _ranker(fit)
     if "rerank" in fit.meant and (has_modules or _CROSS_ENCODER_KEYS & config.keys()):
         return Fit("a cross-encoder", ("rerank",), (*fit.meant, *fit.also))
     return fit
+
+
+def _ranker(fit: Fit) -> Fit:
+    """A language model that was trained to rank, which `rerank` cannot run."""
+    return Fit(f"{fit.what} that ranks texts", (), ("generate", *fit.also))
 
 
 def _by_architecture(config: dict[str, Any]) -> Fit:
@@ -91,41 +103,51 @@ def _by_architecture(config: dict[str, Any]) -> Fit:
     what = f"a {name or config.get('model_type', 'transformers')}{'' if name else ' model'}"
     if config.get("model_type") == "whisper":
         return Fit(what, () if "Classification" in name else ("transcribe",))
-    if config.keys() & {"num_mel_bins", "conv_kernel"} and "state_size" not in config:
+    if config.keys() & _SOUND_KEYS:
         return Fit(f"{what}, for sound", ())
     if "ForImageClassification" in name:
         return Fit(what, ("classify-image",), ("embed-image",))
     if "pretrained_cfg" in config:  # timm's, which name no architecture of transformers.
-        return Fit("a timm model", _FOR_IMAGES)
-    is_for_images = config.keys() & {"num_channels", "vision_config", "image_size", "encoder"}
-    if is_for_images and "vocab_size" not in config and not _GENERATES.search(name):
-        is_bare = re.search(r"(?<!Decoder)Model(WithProjection)?$|ForPreTraining$|^$", name)
-        has_own_code = "auto_map" in config  # It may take text too.
-        also = (*_FOR_IMAGES, *_FOR_TEXT * has_own_code) if is_bare else ()
-        return Fit(f"{what}, for images", ("embed-image",) if is_bare else (), also)
-    return _for_text(config, name, what)
+        kind = "classify-image" if config.get("num_classes") else "embed-image"
+        return Fit("a timm model", (kind,), _FOR_IMAGES)
+    if found := _by_text_head(config, name, what):
+        return found
+    # It names no head that is known here, so whether its weights suffice is found by loading them.
+    is_bare = not re.search(r"For(?!PreTraining|MaskedImageModeling)[A-Z]|EncoderDecoder", name)
+    anything = (*_FOR_TEXT, *_FOR_IMAGES) * ("auto_map" in config)  # It has code of its own.
+    # Some image models have a vocabulary, of patches.
+    has_words = "vocab_size" in config and config.get("model_type") != "beit"
+    if config.keys() & _IMAGE_KEYS and not has_words:
+        meant, also = (("embed-image",), _FOR_IMAGES) if is_bare else ((), ())
+        return Fit(f"{what}, for images", meant, anything or also)
+    if is_bare:
+        return Fit(what, ("embed",), anything or _FOR_TEXT)
+    return Fit(what, (), anything or _FOR_TEXT * has_words)
 
 
-def _for_text(config: dict[str, Any], name: str, what: str) -> Fit:
+def _by_text_head(config: dict[str, Any], name: str, what: str) -> Fit | None:
     if name.endswith("ForSequenceClassification"):
-        labels = [str(label).lower() for label in config.get("id2label", {}).values()]
+        labels = [str(label).lower() for label in (config.get("id2label") or {}).values()]
         also = ("classify", "rerank", "zero-shot", "embed")
-        if len(labels) == 1:
+        if (len(labels) or config.get("num_labels")) == 1:
             return Fit(f"{what} with one score", ("rerank", "classify"), also)
         if any(label.startswith("entail") for label in labels):
             return Fit(f"{what} for entailment", ("zero-shot", "classify"), also)
         return Fit(what, ("classify",), also)
     if name.endswith("ForTokenClassification"):
         return Fit(what, ("entities",), ("embed",))
-    if _GENERATES.search(name) and config.get("is_causal", True):
+    # XLM and FlauBERT have one class for both filling masks and generating.
+    is_causal = config.get("is_causal", config.get("causal", True))
+    if _GENERATES.search(name) and is_causal:
         return Fit(what, ("generate",), ("embed",))
-    if name.endswith(("ForMaskedLM", "ForPreTraining")):
-        return Fit(what, ("embed",))
+    if _GENERATES.search(name):
+        return Fit(what, ("embed",), _FOR_TEXT)
+    if name.endswith("ForMaskedLM") or (name.endswith("ForPreTraining") and "vocab_size" in config):
+        # A fine-tuned model may have been saved with its base model's config.
+        return Fit(what, ("embed",), ("classify", "rerank", "entities", "zero-shot"))
     if name.endswith(("ForQuestionAnswering", "ForMultipleChoice")):
         return Fit(f"{what}, and no kind runs that head", (), ("embed",))
-    # It names no head that is known here, so whether its weights suffice is found by loading them.
-    is_bare = not re.search(r"For[A-Z]", name)
-    return Fit(what, ("embed",) if is_bare or _GENERATES.search(name) else (), _FOR_TEXT)
+    return None
 
 
 def _read(path: Path) -> dict[str, Any]:
