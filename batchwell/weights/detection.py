@@ -144,7 +144,7 @@ def _by_text_head(config: dict[str, Any], name: str, what: str) -> Fit | None:
         return Fit(what, ("embed",), _FOR_TEXT)
     if name.endswith("ForMaskedLM") or (name.endswith("ForPreTraining") and "vocab_size" in config):
         # A fine-tuned model may have been saved with its base model's config.
-        return Fit(what, ("embed",), ("classify", "rerank", "entities", "zero-shot"))
+        return Fit(what, ("embed",), ("classify", "rerank", "entities"))
     if name.endswith(("ForQuestionAnswering", "ForMultipleChoice")):
         return Fit(f"{what}, and no kind runs that head", (), ("embed",))
     return None
