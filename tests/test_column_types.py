@@ -18,13 +18,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rows import beside, json_lines
 
-from batchwell import InputError
+from batchwell import InputError, PredictorError
 from batchwell.data import wire
 from batchwell.files import plan
 from batchwell.files.arrow import parsing, tables
 from batchwell.files.inflight import chunks
 from batchwell.files.input.feed import Feed
 from batchwell.files.input.source import Source
+
+DAY = datetime.datetime(2024, 1, 2)
 
 
 class Fed:
@@ -197,6 +199,26 @@ def test_dtype_converts_columns_that_have_a_type(tmp_path):
     assert (fed.kept["v"].to_pylist(), list(fed.faults)) == ([1, 2, None, None], [2])
 
 
+@pytest.mark.parametrize(
+    ("column", "kind", "expected"),
+    [
+        ([123456789012.0, math.nan, 0.5, 1e22], str, ["123456789012", None, "0.5", "1e+22"]),
+        (np.float16([2, 0.5]), float, [2.0, 0.5]),
+        ([True, False], float, [1.0, 0.0]),
+        ([True], str, ["true"]),
+        (np.array(["2024-01-02", "2024-01-02T00:01"], "M8[ns]"), "date", [DAY.date(), None]),
+        (
+            np.datetime64(DAY, "ns") + np.array([0, 1, 1000, 10**10]),
+            "datetime",
+            [DAY, None, DAY.replace(microsecond=1), DAY.replace(second=10)],
+        ),
+    ],
+)
+def test_a_typed_value_fits_any_type_that_holds_it(tmp_path, column, kind, expected):
+    pq.write_table(pa.table({"v": column}), path := tmp_path / "in.parquet")
+    assert Fed(path, dtype={"v": kind}).kept["v"].to_pylist() == expected
+
+
 def test_a_missing_number_is_nan_beside_other_inputs_and_an_empty_row_alone(csv):
     path = csv("age,id,big", f"30,1,{2**53 + 1}", ",2,")
     (batch,) = Fed(path, column="*", dtype="*=int").batches
@@ -258,6 +280,20 @@ def test_a_list_may_be_the_whole_header(csv):
     fed = Fed(csv("Last, first", "Doe, Jo"), column="Last, first")
     assert fed.batches == [["Doe, Jo"]]
     assert "give --delimiter" in fed.notes[0]
+    assert Fed(csv("a,b", "1,2"), column="q=a,b").batches == [{"q": ["1,2"]}]
+    assert Fed(csv("a,b", "1,2"), column="a,b", delimiter="tab").batches == [["1,2"]]
+
+
+def test_rows_that_had_such_a_header_as_one_column_are_not_resumed(csv):
+    to_do = plan.make(csv("a,b", "1,2", "3,4"), "unused.parquet", column="a,b")
+    with closing(Feed(Source(to_do), to_do)) as feed, pytest.raises(InputError, match="--restart"):
+        feed.skip(1, pa.schema({"a,b": pa.string()}), lambda: None)
+
+
+@pytest.mark.parametrize("asked", ["a,b", "-id", "*,-id"])
+def test_a_cell_that_spells_the_list_is_not_the_header(csv, asked):
+    fed = Fed(csv("id,a,b", f'"{asked}",1,2', "x,3,4"), column=asked)
+    assert fed.batches == [{"a": ["1", "3"], "b": ["2", "4"]}]
 
 
 @pytest.mark.parametrize(
@@ -287,6 +323,8 @@ def test_typed_columns_reach_a_predictor_and_the_output(csv, tmp_path):
     with new_site(tmp_path) as site:
         site.configure('[models.twice]\npredictor = "twice:Twice"')
         site.worker()
+        with pytest.raises(PredictorError, match=r"cells of pay as text.*--infer-types"):
+            site.client.run(path, tmp_path / "out.parquet", column="age,pay")
         options = {"column": "*,-zip", "dtype": {"age": int}, "infer_types": True}
         report = site.client.run(path, output := tmp_path / "out.parquet", **options)
     table = pq.read_table(output)
@@ -296,3 +334,4 @@ def test_typed_columns_reach_a_predictor_and_the_output(csv, tmp_path):
     (failure,) = json_lines(beside(output, "errors.jsonl"))
     assert failure["row"] == 1
     assert failure["cause"] == "Column 'age' has 'old', which does not fit int64."
+    assert failure["input"] == '{"age": null, "pay": 2.0}'

@@ -354,6 +354,7 @@ def test_each_cause_has_one_traceback_even_after_a_resume(run, tmp_path):
         ({"a": [None, None], "b": [None, "é"]}, '{"a": null, "b": "é"}'),
         ({"a": [None, "1"], "b": [None, 0]}, "1"),
         ({"a": [None, 41]}, "41"),
+        ({"a": [None, bytes(1200)]}, "1,200 bytes"),
         ({"a": [None, datetime.date(2024, 1, 2)]}, '"2024-01-02"'),
         ({"a": [None, [0] * 500]}, json.dumps([0] * 500)[:200]),
     ],

@@ -23,7 +23,7 @@ def plain(value: Any) -> Any:
     ):
         return _of_pandas(value)
     if _is(value, "polars", "Series"):
-        return _of_polars(value)
+        return plain(from_polars(value))
     if _is(value, "pyarrow", "Array", "ChunkedArray"):
         return _of_arrow(value)
     if _is(value, "datasets.arrow_dataset", "Column"):
@@ -53,10 +53,10 @@ def _of_pandas(column: Any) -> Any:
     return whole
 
 
-def _of_polars(column: Any) -> Any:
-    # Arrow would get an object's address, and has no integer of 128 bits.
+def from_polars(column: Any) -> Any:
+    """As Arrow, or else a list: Arrow would get an object's address, and has no 128-bit integer."""
     is_foreign = any(name in str(column.dtype) for name in ("Object", "Int128"))
-    return column.to_list() if is_foreign else _of_arrow(column.to_arrow())
+    return column.to_list() if is_foreign else column.to_arrow()
 
 
 def _of_arrow(column: Any) -> Any:

@@ -1,14 +1,14 @@
 """Takes a job's rows from its source, through the workers, to its sink."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
 
 import pyarrow as pa
 
 from batchwell.celery_ext.app import App
 from batchwell.data.failures import Fields
-from batchwell.errors import ErrorBudgetError
+from batchwell.errors import ErrorBudgetError, PredictorError
 from batchwell.files import causes
 from batchwell.files.arrow import tables
 from batchwell.files.error_budget import ErrorBudget
@@ -37,7 +37,7 @@ class Driver:
     def run(self, source: RowSource, workers: AbstractContextManager[object]) -> None:
         """Commit every row that the sink lacks. `workers` is entered once the ends are checked."""
         sink, check = self._sink, self._reporter.check
-        with closing(Feed(source, self._plan)) as feed:
+        with closing(Feed(source, self._plan)) as feed, self._advising(feed):
             self._schema = sink.prepare(outcome.initial_schema(feed.schema))
             self.causes = causes.Causes(
                 causes.failures(sink.tables() if sink.counts.failed else ())
@@ -50,11 +50,21 @@ class Driver:
                 if source.is_in_memory:
                     pacing.start_warm(self._app.store.cluster(), source.estimate or 0)
                 self._run_model(feed, model.name, pinned, pacing)
-        self._require_error_budget(sink.counts, [])
+            self._require_error_budget(sink.counts, [])
         if failed := sink.counts.failed:
             self._reporter.conclude(
                 f"{failed:,} of {sink.counts.rows:,} rows failed. {self.causes}"
             )
+
+    @contextmanager
+    def _advising(self, feed: Feed) -> Iterator[None]:
+        try:
+            yield
+        except (PredictorError, ErrorBudgetError) as error:
+            if advice := feed.advice_on_types():
+                self._reporter.conclude(advice)
+                error.add_note(advice)
+            raise
 
     def _run_model(
         self, feed: Feed, model: str, pinned: dict[str, str | None], pacing: Pacing

@@ -83,5 +83,10 @@ class Inference:
         return self._padded if len(self._decimals) > 1 else None
 
 
+def is_numeric(texts: pa.ChunkedArray) -> bool:
+    (found := Inference()).see(texts)
+    return found.kind is not None and cells.is_number(found.kind)
+
+
 def _first(texts: pa.Array, is_wanted: pa.Array) -> str | None:
     return texts[pc.index(is_wanted, True).as_py()].as_py() if is_wanted.true_count else None

@@ -26,19 +26,33 @@ def trimmed(texts: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(texts, ""), None, texts)
 
 
-def as_text(column: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """A column of any type. NaN is null, as it is what pandas puts for a missing value."""
+def as_text(column: pa.Array | pa.ChunkedArray, kind: pa.DataType) -> pa.Array:
+    """A column of any type, as the cells to `parse` for `kind`."""
     array = cells.plain(column)
     if cells.is_text(array.type) or casting.is_missing(array):
         return casting.convert(array, pa.string())
     if pa.types.is_floating(array.type):
-        array = pc.if_else(pc.is_nan(array), None, array)
+        return _floats_as_text(array)
+    if array.type == pa.bool_() and cells.is_number(kind):
+        array = array.cast(pa.int8())
+    if pa.types.is_timestamp(array.type) and pa.types.is_temporal(kind):
+        # Zeros in units that `kind` lacks would keep a value from fitting.
+        zeros = r"( 00:00:00)?(\.0+)?$|(\.\d{6})000$"
+        return pc.replace_substring_regex(array.cast(pa.string()), zeros, r"\3")
     if not (array.type.num_fields or isinstance(array.type, pa.BaseExtensionType)):
         return array.cast(pa.string())
     if isinstance(array.type, pa.ExtensionType):  # Its storage says nothing of its values.
         return pa.array([v if v is None else str(v) for v in array.to_pylist()], pa.string())
     values = zip(cells.values(array), json_text.of(array).to_pylist(), strict=True)
     return pa.array([v if isinstance(v, str | None) else text for v, text in values], pa.string())
+
+
+def _floats_as_text(floats: pa.Array) -> pa.Array:
+    """pandas makes floats of integers to put NaN for a missing one, and Arrow would write 1e+10."""
+    wide = floats.cast(pa.float64())
+    is_whole = pc.and_(pc.equal(pc.floor(wide), wide), pc.less(pc.abs(wide), 2.0**53))
+    whole = pc.if_else(is_whole, wide, None).cast(pa.int64()).cast(pa.string())
+    return pc.if_else(pc.is_nan(wide), None, pc.coalesce(whole, floats.cast(pa.string())))
 
 
 def parse(texts: pa.Array, kind: pa.DataType) -> tuple[pa.Array, np.ndarray]:

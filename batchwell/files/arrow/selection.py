@@ -24,7 +24,9 @@ def is_list(text: str, names: Sequence[str]) -> bool:
 
 
 def mentioned(text: str) -> list[str]:
-    """The names that a header must have, if this is a list."""
+    """The names that a header must have, if this is a list. No input is renamed in one."""
+    if "=" in text:
+        return [text]
     return [item.removeprefix(WITHOUT) for item in items(text) if item != ALL]
 
 

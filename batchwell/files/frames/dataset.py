@@ -8,12 +8,12 @@ from uuid import uuid4
 import datasets
 import pyarrow as pa
 
+from batchwell.data.series import FILE_FEATURES
 from batchwell.errors import InputError
 from batchwell.files.frames.frame import Column, Frame
 from batchwell.storage import contents
 from batchwell.storage.places import Place
 
-_MEDIA = ("Image", "Audio", "Video", "Pdf")
 _ROWS_AT_ONCE, _MEDIA_AT_ONCE = 2**15, 64
 
 
@@ -21,7 +21,8 @@ class DatasetFrame(Frame):
     def __init__(self, dataset: datasets.Dataset) -> None:
         self._dataset, self.names, self.rows = dataset, dataset.column_names, len(dataset)
         self._columns: dict[int, datasets.Dataset] = {}
-        self._media = {n for n, kind in dataset.features.items() if type(kind).__name__ in _MEDIA}
+        kinds = {name: type(feature).__name__ for name, feature in dataset.features.items()}
+        self._media = {name for name, kind in kinds.items() if kind in FILE_FEATURES}
         self.rows_at_once = _MEDIA_AT_ONCE if self._media else _ROWS_AT_ONCE
 
     def read(self, at: int, start: int, stop: int) -> Column:

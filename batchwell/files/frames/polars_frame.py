@@ -3,6 +3,7 @@
 import polars as pl
 import pyarrow as pa
 
+from batchwell.data import series
 from batchwell.files.frames.frame import Column, Frame
 
 
@@ -11,10 +12,7 @@ class PolarsFrame(Frame):
         self._frame, self.names, self.rows = frame, frame.columns, len(frame)
 
     def read(self, at: int, start: int, stop: int) -> Column:
-        column = self._frame.to_series(at)[start:stop]
-        # Arrow would get an object's address, and has no integer of 128 bits.
-        is_foreign = column.dtype in (pl.Object, pl.Int128, pl.UInt128)
-        return column.to_list() if is_foreign else column.to_arrow()
+        return series.from_polars(self._frame.to_series(at)[start:stop])
 
     def extended(self, kept: list[int] | None, added: pa.Table) -> pl.DataFrame:
         first = self._frame.head(len(added)).get_columns()

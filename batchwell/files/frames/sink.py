@@ -18,11 +18,8 @@ from batchwell.files.plan import Plan
 
 class FrameSink(Sink):
     def __init__(self, frame: Frame, plan: Plan, error_column: str | None) -> None:
-        self._frame, self._output_column, self._error_column = (
-            frame,
-            plan.output_column,
-            error_column,
-        )
+        self._frame = frame
+        self._output_column, self._error_column = plan.output_column, error_column
         self._kept, self._names = None, frame.names
         if plan.keep is not None:
             self._names = list(dict.fromkeys(columns.find(name, frame.names) for name in plan.keep))

@@ -36,7 +36,8 @@ class FrameSource(RowSource):
         )
         self.column = plan.column or self._only_plausible()
         """The plan's `column`, or the one chosen if it has none."""
-        asked = selection.inputs(self.column, self._unread(0)).values() if frame.names else ()
+        heading = pa.table(self._unread(0))
+        asked = selection.inputs(self.column, heading).values() if frame.names else ()
         self._sent = {name: place_of(name, frame.names) for name in asked}
 
     def fragments(self) -> Fragments:
@@ -89,12 +90,10 @@ class FrameSource(RowSource):
             its_faults = faults and {
                 n: faults[first + n] for n in range(count) if first + n in faults
             }
-            yield tables.of(
-                dict.fromkeys(self._frame.names, pa.nulls(count)) | sent, count, its_faults
-            )
+            yield tables.of(self._unread(count) | sent, count, its_faults)
 
-    def _unread(self, rows: int) -> pa.Table:
-        return pa.table(dict.fromkeys(self._frame.names, pa.nulls(rows)))
+    def _unread(self, rows: int) -> dict[str, pa.Array]:
+        return dict.fromkeys(self._frame.names, pa.nulls(rows))
 
 
 def _plain(column: _Column) -> pa.Array:

@@ -75,23 +75,21 @@ def _spread(values: batches.Batch, places: batches.Indices | list[int], rows: in
 
 def _shown(section: Section, at: int) -> str | None:
     """The row's first input if that is a text, and otherwise its inputs as JSON."""
-    label = section.labels[at : at + 1]
-    if (cells.is_text(label.type) or label.type == cells.JSON) and not label.null_count:
-        return mending.value(str(cells.values(label)[0])[:_SHOWN_CHARACTERS])
-    place = int(section.sent.searchsorted(at))
-    given = {name: column[place : place + 1] for name, column in section.inputs.items()}
+    row = {name: column[at : at + 1] for name, column in section.given.items()}
+    first = next(iter(row.values()))
+    if (cells.is_text(first.type) or first.type == cells.JSON) and not first.null_count:
+        return mending.value(str(cells.values(first)[0])[:_SHOWN_CHARACTERS])
     try:
-        row = {
-            name: _start_of((column if isinstance(column, list) else cells.values(column))[0])
-            for name, column in ({None: label} if at in section.faults else given).items()
-        }
+        values = {name: _brief(cells.values(cell)[0]) for name, cell in row.items()}
     except (OverflowError, ValueError, RecursionError):  # That is why the row has failed.
         return None
-    if (value := row.get(None, row)) is None:
+    if (value := values.get(None, values)) is None:
         return None
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     return mending.value(text[:_SHOWN_CHARACTERS])
 
 
-def _start_of(value: Any) -> Any:
-    return value[:_SHOWN_CHARACTERS] if isinstance(value, list | str | bytes) else value
+def _brief(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return f"{len(value):,} bytes"
+    return value[:_SHOWN_CHARACTERS] if isinstance(value, list | str) else value

@@ -56,7 +56,8 @@ class ColumnTypes:
             if kind == field.type or (is_inferred and kind == pa.string()):
                 continue
             try:
-                values, places = parsing.parse(texts := parsing.as_text(fragment[at]), kind)
+                texts = parsing.as_text(fragment[at], kind)
+                values, places = parsing.parse(texts, kind)
             except pa.ArrowException as error:
                 raise InputError(
                     f"Column {field.name!r} is {field.type}, and cannot be {_NAMES[kind]}: {error}."

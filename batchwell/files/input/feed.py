@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from batchwell.data.batches import Indices
 from batchwell.errors import InputError
-from batchwell.files.arrow import casting, cells, columns, selection, tables
+from batchwell.files.arrow import casting, cells, columns, inference, selection, tables
 from batchwell.files.input import sendable
 from batchwell.files.input.column_types import ColumnTypes, listed
 from batchwell.files.input.file_rows import FileRows
@@ -21,14 +21,16 @@ from batchwell.files.plan import STDIN, Plan
 Inputs = Mapping[str | None, pa.Array | list[Any]]
 """Columns by the model's input names. The key is None for a lone, unnamed input."""
 
+_ROWS_TO_JUDGE = 200
+
 
 class Section(NamedTuple):
     """Consecutive rows, which are sent as one job and committed together."""
 
     first_row: int
     kept: pa.Table
-    labels: pa.Array
-    """The first input column, which the error file quotes to identify a row."""
+    given: Mapping[str | None, pa.Array]
+    """The input columns of every row, which the error file quotes. A file is still its path."""
     inputs: Inputs
     sent: Indices
     """The index in the section of each row of `inputs`. Other rows are empty or have a fault."""
@@ -37,7 +39,7 @@ class Section(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.labels)
+        return len(next(iter(self.given.values())))
 
 
 class Feed:
@@ -66,7 +68,9 @@ class Feed:
         self.schema = tables.schema_of(self._keep(sample))
         self._texts = {name for name in self.inputs.values() if cells.is_text(sample[name].type)}
         self._media = {field.name for field in sample.schema if field.metadata == tables.MEDIA}
-        if any(selection.is_list(text, names) for text in plan.column):
+        self._lists = [text for text in plan.column if selection.is_list(text, names)]
+        self._first_rows = sample[:_ROWS_TO_JUDGE]
+        if self._lists:
             source.note(f"The model gets the columns {listed(list(map(str, self.inputs)))}.")
         if not plan.column and len(names) > 1:
             chosen = self.inputs[None]
@@ -77,10 +81,24 @@ class Feed:
         counts = [count for count in (self._source.estimate, self._plan.limit) if count is not None]
         return max(min(counts), self.next_row) if counts else None
 
+    def advice_on_types(self) -> str | None:
+        """For a model that has failed, and that gets numbers as text."""
+        if self._has_paths or self._plan.infer_types or self._source.is_in_memory:
+            return None
+        names = [n for n in sorted(self._texts) if inference.is_numeric(self._first_rows[n])]
+        advice = "For numbers, give --infer-types or --dtype."
+        return f"The model gets the cells of {listed(names)} as text. {advice}" if names else None
+
     def skip(self, rows: int, committed: pa.Schema, check: Callable[[], None]) -> None:
         """Pass over the rows that an earlier run has committed, with the schema `committed`."""
         if rows and self._plan.input == [STDIN]:
             self._types.require_same(committed)
+        for text in self._lists:  # Release 0.1 took the header a,b for the name of one column.
+            if columns.is_asked(text, committed.names):
+                raise InputError(
+                    f"The rows that are done have one column {text!r}, and that is now a list of "
+                    "columns. To start again, give --restart. For one column, add --delimiter tab."
+                )
         while self.next_row < rows and (fragment := self._next_fragment(rows - self.next_row)):
             kept = self._keep(fragment)
             _require_intact(kept, committed)
@@ -212,7 +230,7 @@ class Feed:
             is_sent &= [not all(map(_is_blank, row)) for row in zip(*files.values(), strict=True)]
         is_sent[list(faults)] = False
         sent = np.flatnonzero(is_sent)
-        labels = next(iter(given.values()))
+        shown = {name: given[column] for name, column in self.inputs.items()}
         for name in given.keys() - values.keys():
             column = given[name] if is_sent.all() else given[name].take(sent)
             given[name] = self._types.for_model(name, column, is_alone=len(given) == 1)
@@ -220,7 +238,7 @@ class Feed:
             name: [values[column][at] for at in sent] if column in values else given[column]
             for name, column in self.inputs.items()
         }
-        return Section(self.next_row, self._keep(table), labels, inputs, sent, faults, nbytes)
+        return Section(self.next_row, self._keep(table), shown, inputs, sent, faults, nbytes)
 
 
 def _require_intact(kept: pa.Table, committed: pa.Schema) -> None:

@@ -56,7 +56,9 @@ def find(sample: Sequence[Row], plan: Plan, note: Callable[[str], None]) -> Head
 
 
 def with_asked_names(sample: Sequence[Row], plan: Plan) -> Row | None:
-    return with_exact_names(sample, plan) or with_listed_names(sample, plan)
+    """The upper one, as a cell under the header may happen to be the list `a,b`."""
+    found = with_exact_names(sample, plan), with_listed_names(sample, plan)
+    return min(filter(None, found), default=None)
 
 
 def with_exact_names(sample: Sequence[Row], plan: Plan) -> Row | None:
