@@ -1,9 +1,11 @@
 """Decoding recordings, refusing damaged ones, cutting windows, and listing folders of them."""
 
+import io
 import socket
 import tracemalloc
 from itertools import pairwise
 
+import av
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -92,6 +94,45 @@ def test_files_that_are_odd_but_whole_are_read():
         assert len(decoded(row)) == pytest.approx(len(SPEECH), abs=RATE / 5)
     assert len(decoded(mp3 + FILES["mp3 at 8 kHz"])) == pytest.approx(2 * len(SPEECH), rel=0.05)
     assert not len(decoded(encoded(SPEECH[:0])))
+
+
+def test_a_wav_with_more_sound_than_it_says_is_read_to_its_end():
+    piped = bytearray(encoded(SPEECH, rf64="always"))
+    piped[20:44] = bytes(24)  # Its sizes.
+    start = encoded(SPEECH[:RATE])
+    unfinished = start + FILES["wav"][len(start) :]
+    tagged = FILES["wav"] + b"ID3\3\0\0\0\0\x40\0" + bytes(8192)
+    assert [len(decoded(row)) for row in (bytes(piped), unfinished, tagged)] == [len(SPEECH)] * 3
+
+
+def test_a_cover_between_joined_mp3s_is_not_damage():
+    cover = np.random.default_rng(0).bytes(2**17)
+    joined = FILES["mp3"] + b"ID3\3\0\0\0\x08\0\0" + cover + FILES["mp3"]
+    assert len(decoded(joined)) == pytest.approx(2 * len(SPEECH), rel=0.1)
+
+
+def test_a_pause_in_a_browsers_recording_is_not_damage():
+    with (
+        av.open(io.BytesIO(FILES["opus"])) as source,
+        av.open(paused := io.BytesIO(), "w", "webm") as file,
+    ):
+        stream = file.add_stream_from_template(source.streams.audio[0])
+        for at, packet in enumerate(each for each in source.demux() if each.size):
+            packet.pts = packet.dts = packet.pts + 9 * 48000 * (at > 99)
+            packet.stream = stream
+            file.mux(packet)
+    assert likeness(decoded(paused.getvalue())) > 0.8
+
+
+def test_the_pauses_that_a_phone_leaves_out_of_an_amr_are_silence():
+    speech, comfort_noise, nothing = b"\x3c" + bytes(31), b"\x44" + bytes(5), b"\x7c"
+    sound = decoded(b"#!AMR\n" + speech * 50 + comfort_noise + nothing * 49 + speech * 50)
+    assert len(sound) == 3 * RATE
+    assert not sound[RATE + 100 : 2 * RATE - 100].any()
+
+
+def test_a_caf_whose_index_comes_last_is_read():
+    assert len(decoded(encoded(SPEECH, "caf", "alac"))) == pytest.approx(len(SPEECH), rel=0.05)
 
 
 @pytest.mark.parametrize(

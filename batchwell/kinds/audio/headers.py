@@ -11,6 +11,7 @@ _OGG_HEADER_BYTES = 27
 # A first frame with no sound, its flags, and the number of frames after it.
 _XING = re.compile(rb"\xff.{3,5}\0{7,32}(?:Xing|Info)\0\0\0[\1\3\5\7\x09\x0b\x0d\x0f](.{4})", re.S)
 _LONGEST_MP3_FRAME = 1441
+_ID3 = re.compile(rb"ID3[\2-\4]\0.([\0-\x7f]{4})", re.S)
 
 
 def breaks_off(data: bytes) -> bool:
@@ -23,6 +24,22 @@ def breaks_off(data: bytes) -> bool:
     table = data.rfind(b"OggS") + _OGG_HEADER_BYTES
     body = table + sum(data[table - 1 : table])
     return not 0 <= len(data) - body - sum(data[table:body]) <= _SLACK_BYTES
+
+
+def runs_on(data: bytes) -> bool:
+    """Whether a WAV has more sound than it says, as its writer never came back to the header."""
+    if not (size := _WAV_SIZES.get(data[:4])):
+        return False
+    end = int.from_bytes(data[size], "little") + 8
+    return end + _SLACK_BYTES < len(data) and not _ID3.search(data, end, end + _SLACK_BYTES)
+
+
+def is_in_tag(data: bytes, start: int, end: int) -> bool:
+    """Whether these bytes of an MP3 overlap an ID3 tag, whose picture may look like frames."""
+    if not (tag := _ID3.match(data, max(data.rfind(b"ID3", 0, end), 0))):
+        return False
+    size = sum(byte << 7 * at for at, byte in enumerate(tag[1][::-1]))
+    return start < tag.end() + size + _LONGEST_MP3_FRAME  # A false frame may reach past its end.
 
 
 def mp3_seconds(data: bytes, first_frame: int, rate: int) -> float:

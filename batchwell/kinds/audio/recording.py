@@ -26,7 +26,11 @@ _OPTIONS = {"format_whitelist": ",".join(FORMATS), "protocol_whitelist": "none"}
 # How much sound may be missing. In a video's container, streams have pauses and uneven ends.
 _SLACK_S, _VIDEO_SLACK_S = 0.1, 0.5
 _VIDEO_FORMATS = {"mov", "matroska", "asf", "avi", "flv", "mpeg", "mpegts"}
-_TAGS, _MOST_PADDING_BYTES = (b"ID3", b"TAG", b"LYRICS"), 4096
+# In these, a still screen or a muted microphone leaves a gap in time, but skips no bytes.
+_PAUSING_FORMATS, _MOST_HEADER_BYTES = {"mov", "matroska"}, 128
+_TAGS, _MOST_PADDING_BYTES = (b"TAG", b"LYRICS"), 4096
+# In a pause, a phone writes AMR frames of 20 ms that hold no speech, and FFmpeg refuses them.
+_AMR_PAUSE_BYTES, _AMR_FRAMES_PER_S = 6, 50
 
 
 class Recording:
@@ -42,14 +46,19 @@ class Recording:
         if not data:
             raise InputError("the file is empty.")
         self._data = data
-        with _opened(io.BytesIO(data)) as (file, sound):
+        with _opened(data) as (file, sound):
             format = file.format.name.partition(",")[0]
             spans, self.seconds = _spans(file, sound)
         if self.seconds > MAX_HOURS * 3600:
             raise InputError(f"the recording is longer than {MAX_HOURS} hours. Split it.")
         slack = _VIDEO_SLACK_S if format in _VIDEO_FORMATS else _SLACK_S
-        starts, ends = spans[:, 0], np.maximum.accumulate(spans[:, 1])
-        for at in np.flatnonzero(starts[1:] - ends[:-1] > slack):
+        starts, ends, first_bytes, end_bytes = spans.T
+        ends = np.maximum.accumulate(ends)
+        is_gap = starts[1:] - ends[:-1] > slack
+        if format in _PAUSING_FORMATS:
+            resumed = np.minimum.accumulate(first_bytes[::-1])[::-1]
+            is_gap &= resumed[1:] - np.maximum.accumulate(end_bytes)[:-1] > _MOST_HEADER_BYTES
+        for at in np.flatnonzero(is_gap):
             raise InputError(
                 f"the recording is damaged: nothing can be read from {ends[at]:.1f} s to "
                 f"{starts[at + 1]:.1f} s."
@@ -64,18 +73,20 @@ class Recording:
 
     def blocks(self, rate: int) -> Iterator[Samples]:
         """About a second at a time. The rate and the channels may change within a file."""
-        with _opened(io.BytesIO(self._data)) as (file, sound):
-            for _, frames in groupby(_frames(file, sound), _form):
+        with _opened(self._data) as (file, sound):
+            for _, frames in groupby(_frames(self._data, file, sound), _form):
                 resampler = av.AudioResampler("flt", rate=rate, frame_size=rate)
                 for frame in chain(frames, [None]):
                     yield from map(_mono, resampler.resample(frame))
 
 
 @contextmanager
-def _opened(reader: Any) -> Iterator[tuple[Any, Any]]:
+def _opened(data: bytes, may_seek: bool = True) -> Iterator[tuple[Any, Any]]:
     """The container, and its main stream of sound."""
+    reader: Any = io.BytesIO(data) if may_seek else SimpleNamespace(read=io.BytesIO(data).read)
+    options = _OPTIONS | {"ignore_length": str(int(headers.runs_on(data)))}
     try:
-        file = av.open(reader, "r", container_options=_OPTIONS, metadata_errors="ignore")
+        file = av.open(reader, "r", container_options=options, metadata_errors="ignore")
     except (av.FFmpegError, OSError, ValueError):
         raise InputError(
             "it is damaged or truncated, or is not a recording such as WAV, FLAC, MP3, M4A, Ogg or "
@@ -96,25 +107,23 @@ def _opened(reader: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _spans(file: Any, sound: Any) -> tuple[NDArray[np.float64], float]:
-    """When each packet of any stream starts and ends, in order; and the seconds of sound."""
+    """Each packet's start and end in seconds and in bytes, by time; and the seconds of sound."""
     times, seconds = array("d"), 0.0
     for packet in file.demux():
         if (start := packet.dts if packet.pts is None else packet.pts) is not None:
             unit = float(packet.time_base)
-            length = (packet.duration or 0) * unit
-            times.extend((start * unit, start * unit + length))
+            length, place = (packet.duration or 0) * unit, packet.pos or 0
+            times.extend((start * unit, start * unit + length, place, place + packet.size))
             seconds += length * (packet.stream is sound)
-    spans = np.reshape(times, (-1, 2))
+    spans = np.reshape(times, (-1, 4))
     return spans[spans[:, 0].argsort()], seconds
 
 
 def _stated_seconds(data: bytes, format: str) -> float:
     """The length in the file's header, or 0. If FFmpeg can seek, it guesses one from the size."""
-    if format in ("wav", "w64"):
+    if format in ("wav", "w64", "mpeg", "mpegts"):
         return 0
-    whole = io.BytesIO(data)
-    reader = whole if format in ("mov", "mp3") else SimpleNamespace(read=whole.read)
-    with _opened(reader) as (file, sound):
+    with _opened(data, may_seek=format in ("mov", "mp3", "caf")) as (file, sound):
         if format == "mp3":
             return headers.mp3_seconds(data, next(file.demux(sound)).pos or 0, sound.rate)
         if sound.duration is None:
@@ -122,14 +131,15 @@ def _stated_seconds(data: bytes, format: str) -> float:
         return float(sound.duration * sound.time_base)
 
 
-def _frames(file: Any, sound: Any) -> Iterator[Any]:
+def _frames(data: bytes, file: Any, sound: Any) -> Iterator[Any]:
     sound.codec_context.options = {"err_detect": "crccheck+explode"}
     seconds = 0.0
-    for packet in file.demux(sound):
+    # An Ogg may have empty packets, which the decoder refuses. None flushes it.
+    for packet in chain((each for each in file.demux(sound) if each.size), [None]):
         try:
-            frames = packet.decode()
+            frames = _decoded(packet, sound)
         except av.InvalidDataError:
-            if file.format.name == "mp3" and _is_tag_or_padding(packet, file.size):
+            if packet and file.format.name == "mp3" and _is_tag_or_padding(packet, data):
                 continue
             raise InputError(f"the recording is damaged or truncated at {seconds:.1f} s.") from None
         for frame in frames:
@@ -138,10 +148,23 @@ def _frames(file: Any, sound: Any) -> Iterator[Any]:
             yield frame
 
 
-def _is_tag_or_padding(packet: Any, file_size: int) -> bool:
+def _decoded(packet: Any, sound: Any) -> list[Any]:
+    if packet and packet.size <= _AMR_PAUSE_BYTES and sound.codec.name.startswith("amr"):
+        silence = np.zeros((1, sound.rate // _AMR_FRAMES_PER_S), np.float32)
+        frame = av.AudioFrame.from_ndarray(silence, "fltp", "mono")
+        frame.sample_rate = sound.rate
+        return [frame]
+    return sound.decode(packet)
+
+
+def _is_tag_or_padding(packet: Any, data: bytes) -> bool:
     """They follow an MP3's sound, and lie between files that were joined."""
-    is_at_end = file_size - (packet.pos or 0) <= _MOST_PADDING_BYTES
-    return is_at_end or any(tag in bytes(packet) for tag in _TAGS)
+    start = packet.pos or 0
+    return (
+        len(data) - start <= _MOST_PADDING_BYTES
+        or any(tag in bytes(packet) for tag in _TAGS)
+        or headers.is_in_tag(data, start, start + packet.size)
+    )
 
 
 def _form(frame: Any) -> tuple[str, str, int]:
