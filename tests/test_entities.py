@@ -1,6 +1,7 @@
 """kind = "entities": against transformers' pipeline, and on models whose labels are known."""
 
 import re
+import unicodedata
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from loaded import Loaded
 
 from batchwell import InputError
+from batchwell.data import tensors
 from batchwell.kinds.hf import words
 from batchwell.kinds.hf.windows import Windows
 
@@ -133,6 +135,14 @@ def test_a_space_that_is_a_token_of_its_own_carries_its_words_label(style):
     assert [text[slice(*encoding.offsets[first])] for first, _, _ in found] == ["the", " ", "Z"]
 
 
+@pytest.mark.parametrize("name", ["google-t5/t5-small", "intfloat/e5-small-v2"])
+def test_a_word_keeps_accents_that_are_characters_of_their_own(name):
+    rust = transformers.AutoTokenizer.from_pretrained(name).backend_tokenizer
+    text = unicodedata.normalize("NFD", "José Bélinda Mün\xadchen Zoé")
+    found = words.of(text, rust.encode(text), rust)
+    assert [text[start:end] for _, start, end in found] == text.split()
+
+
 def windows_of(length, limit, head=1, tail=1):
     ids = list(range(head + length + tail))
     mask = [1] * head + [0] * length + [1] * tail
@@ -160,6 +170,11 @@ def test_empty_and_wrong_rows(known):
     assert known(["", " \n", "the door"]) == [[], [], []]
     with pytest.raises(InputError, match="takes text, not int"):
         known([1])
+
+
+def test_a_model_is_described_alike_whether_or_not_its_example_has_an_entity():
+    found, none = (tensors.sketch(["a"], [row], True) for row in ([{"label": "PER"}], []))
+    assert found == none
 
 
 def test_int8_finds_the_same_entities(tmp_path):

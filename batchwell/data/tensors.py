@@ -73,8 +73,14 @@ def sketch(inputs: Batch, outputs: Batch, has_fixed_sizes: bool) -> Sketch:
             for key, array in named(batch, name).items()
         ]
 
+    if has_fixed_sizes and isinstance(outputs, list) and all(map(_is_empty_list, outputs)):
+        outputs = ["[]"]  # The example has no entity. Rows that have some are JSON texts.
     is_array = isinstance(inputs, np.ndarray)
     return Sketch(described(inputs, INPUT), described(outputs, OUTPUT), takes_array=is_array)
+
+
+def _is_empty_list(row: Any) -> bool:
+    return isinstance(row, list) and not row
 
 
 def _dtype(array: NDArray[Any]) -> str:
