@@ -15,6 +15,9 @@ LENGTHS = """
     from batchwell import Predictor
 
     class Lengths(Predictor):
+        def load(self, device):
+            print("Warning: it only counts.", flush=True)
+
         def predict(self, batch):
             print("a line from the predictor")
             return [len(text) for text in batch]
@@ -52,7 +55,7 @@ def test_a_script_that_never_closes_its_cluster_leaves_nothing(site):
     assert done.returncode == 0, done.stderr
     lengths, pids = done.stdout.splitlines()
     assert lengths == "3 5" and len(pids.split()) == 3
-    assert done.stderr.splitlines()[-1] == "Lengths is ready: your predictor, on cpu."
+    assert done.stderr.splitlines()[-2] == "Lengths is ready: your predictor, on cpu."
     assert all(is_gone(int(pid)) for pid in pids.split()) and not list(scratch.iterdir())
 
 
@@ -93,6 +96,7 @@ def test_a_file_job_shows_its_first_results_and_no_log(site):
     quiet = site.run(*command, "--private")
     assert [row["output"] for row in json_lines(site.folder / "out.jsonl")] == [3, 7]
     assert ["one", "3"] in map(str.split, quiet.stderr.splitlines())
+    assert "Warning: it only counts." in quiet.stderr
     for noise in ("superuser", "MainProcess", "shutdown", "from the predictor", "\x1b"):
         assert noise not in quiet.stderr + quiet.stdout
     verbose = site.run(*command, "--private", "--overwrite", "--verbose")

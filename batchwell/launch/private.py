@@ -50,6 +50,9 @@ class PrivateCluster(LocalCluster):
                 stack.enter_context(self)
             except ChildEndedError as error:
                 raise ModelLoadError(self._with_log(error)) from None
+            for line in dict.fromkeys(self._log_tail().splitlines()):
+                if line.startswith("Warning: "):  # It bears on the answers.
+                    self._show(line)
             self._is_up = True
             try:
                 yield self
@@ -66,10 +69,13 @@ class PrivateCluster(LocalCluster):
                 raise ChildEndedError(self._with_log(error)) from None
 
     def _with_log(self, error: Exception) -> str:
+        said = self._log_tail()
+        return f"{error} Its log ends:\n{said}" if said else str(error)
+
+    def _log_tail(self) -> str:
         log = self._log.fileno()
         tail = os.pread(log, _TAIL_BYTES, max(os.fstat(log).st_size - _TAIL_BYTES, 0))
-        said = tail.decode(errors="replace").strip()
-        return f"{error} Its log ends:\n{said}" if said else str(error)
+        return tail.decode(errors="replace").strip()
 
     def _start_worker(self, queue: str, *flags: str) -> Child:
         # It is alone on its Redis, so a fixed name cannot clash.

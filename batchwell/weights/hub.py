@@ -38,8 +38,8 @@ def download(id: str, with_code: bool) -> Path:
         return _download(id, [*wanted, _TEMPLATES])
     folder = _download(id, wanted)  # Release 0.1 cached no template.
     logger.warning(
-        "The hub cannot be reached, and the cache lacks the chat template of %s. An embedder or "
-        "reranker that uses it will give other answers until it has been loaded once online.",
+        "Warning: the hub cannot be reached, and the cache lacks the chat template of %s. An "
+        "embedder or reranker that uses it gives other answers until it is loaded once online.",
         id,
     )
     return folder
