@@ -6,15 +6,13 @@ import json
 from batchwell.files import plan
 from batchwell.files.arrow import cells, tables
 from batchwell.files.input.source import Source
-from batchwell.storage.places import Place
 
 
-def read(path, notes=None, **options):
+def read(path, notes=None, transcribes=False, **options):
     """The rows as a job would see them. A row with a fault has it under "fault"."""
     to_do = plan.make(path, "unused.parquet", **options)
-    source = Source(
-        to_do, Place.at(to_do.output), None, ([] if notes is None else notes).append, lambda: None
-    )
+    note = ([] if notes is None else notes).append
+    source = Source(to_do, note=note, transcribes=lambda: transcribes)
     table = tables.join(list(source.fragments()))
     names = tables.users_columns(table)
     columns = {name: cells.values(cells.plain(table[name])) for name in names}

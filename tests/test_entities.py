@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +20,7 @@ from batchwell import InputError
 from batchwell.data import tensors
 from batchwell.kinds.hf import words
 from batchwell.kinds.hf.windows import Windows
+from client.gateway.oip import inference
 
 pytestmark = pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
 
@@ -183,6 +185,11 @@ def test_int8_finds_the_same_entities(tmp_path):
     (expected,), (found,) = exact(["the ferry leaves"]), quick(["the ferry leaves"])
     assert quick.model.precision == "int8"
     assert found == [each | {"score": pytest.approx(each["score"], abs=0.01)} for each in expected]
+
+
+def test_rows_without_entities_are_text_in_a_tensor_reply():
+    model = mock.Mock(served=mock.Mock(kind="entities", signature=None))
+    assert inference._chosen([[], []], model, [])["output"].tolist() == ["[]", "[]"]
 
 
 def test_a_job_whose_first_sections_have_no_entities_gets_a_typed_column(site):

@@ -75,6 +75,7 @@ def test_a_dataframe(follow):
 def test_recordings(site, follow):
     (folder := site.folder / "calls").mkdir()
     shutil.copy(ROOT / "tests/recordings/call.opus", folder)
+    (folder / "notes.csv").write_text("file,agent\ncall.opus,7\n")
     follow("recordings")
     (row,) = json_lines(site.folder / "calls.jsonl")
     assert row["path"].endswith("call.opus") and "change the address" in row["output"]

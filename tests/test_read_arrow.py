@@ -116,6 +116,14 @@ def test_a_saved_dataset_is_its_shards_in_the_order_of_its_state(tmp_path):
         read(folder)
 
 
+def test_an_arrow_copy_beside_another_table_gives_no_second_row(tmp_path):
+    (tmp_path / "t.csv").write_text("text\nonce\n")
+    table = pa.table({"text": ["once"]})
+    with pa.ipc.new_file(tmp_path / "t.feather", table.schema) as to:
+        to.write(table)
+    assert read(tmp_path) == [{"text": "once"}]
+
+
 def test_a_dataset_dict_is_refused_with_its_splits(tmp_path):
     splits = {"train": datasets.Dataset(TABLE), "test": datasets.Dataset(TABLE[:2])}
     datasets.DatasetDict(splits).save_to_disk(tmp_path)

@@ -204,20 +204,22 @@ def test_hiss_and_hum_are_silence_but_faint_or_noisy_speech_is_not():
 
 
 @pytest.mark.parametrize(
-    ("names", "taken"),
+    ("names", "for_speech", "for_others"),
     [
-        ("a.wav a.txt b.MP3 b.txt", "a.wav b.MP3"),
-        ("a.flac b.flac cover.jpg", "a.flac b.flac"),
-        ("a.m4a b.mp4 metadata.csv", "a.m4a b.mp4"),
-        ("a.ogg README.md", "a.ogg"),
-        ("a.heic a.mov b.heic b.mov", "a.heic b.heic"),
-        ("a.txt b.txt bell.wav", "a.txt b.txt"),
+        ("a.wav a.txt b.MP3 b.txt", "a.wav b.MP3", "a.txt b.txt"),
+        ("a.flac cover.jpg", "a.flac", "cover.jpg"),
+        ("a.m4a b.mp4 metadata.csv", "a.m4a b.mp4", "x"),
+        ("a.heic a.mov b.heic b.mov", "a.mov b.mov", "a.heic b.heic"),
+        ("a.wav b.ogg", "a.wav b.ogg", "a.wav b.ogg"),
     ],
 )
-def test_recordings_are_a_row_each_and_the_files_beside_them_are_not(tmp_path, names, taken):
+def test_the_model_decides_between_recordings_and_the_files_beside_them(
+    tmp_path, names, for_speech, for_others
+):
     for name in names.split():
-        (tmp_path / name).write_text("x")
-    assert [row["path"] for row in read(tmp_path)] == taken.split()
+        (tmp_path / name).write_text("path\nx\n")
+    for transcribes, taken in ((True, for_speech), (False, for_others)):
+        assert [row["path"] for row in read(tmp_path, transcribes=transcribes)] == taken.split()
 
 
 def test_one_recording_or_a_pattern_is_an_input(tmp_path):

@@ -1,6 +1,6 @@
 """A job whose ends are files, from whatever was committed before to the finished output."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -9,6 +9,7 @@ from batchwell.celery_ext.app import App
 from batchwell.config.roots import Roots
 from batchwell.files.driver import Driver, OnCommit
 from batchwell.files.file_sink import FileSink
+from batchwell.files.inflight import revisions
 from batchwell.files.input.source import Source
 from batchwell.files.output.destination import Destination
 from batchwell.files.plan import Plan, first_report
@@ -34,11 +35,19 @@ def run(
     access: Access | None = None,
 ) -> JobReport:
     """`workers` is entered once the input and the output have been checked."""
-    with Reporter(app.store, first_report(plan, id), on_progress) as reporter:
+    with Reporter(app.store, first_report(plan, id), on_progress) as reporter, ExitStack() as early:
+
+        def transcribes() -> bool:
+            nonlocal workers
+            early.enter_context(workers or nullcontext())
+            workers = None
+            model, _ = revisions.await_model(app.store, plan.model, reporter.check)
+            return model.kind == "transcribe"
+
         to = _destination(plan, access)
         to_read = plan if to.keeps_input else replace(plan, keep=[])
         roots = access.read if access else None
-        source = Source(to_read, to.place, roots, reporter.note, reporter.check)
+        source = Source(to_read, to.place, roots, reporter.note, reporter.check, transcribes)
         with FileSink(app, plan, reporter, source, to) as sink:
             if sink.open():
                 driver = Driver(app, to_read, reporter, sink, on_commit)

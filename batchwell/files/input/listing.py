@@ -32,7 +32,12 @@ class Entry(NamedTuple):
 
 class Listing:
     def __init__(
-        self, plan: Plan, output: Place, roots: Roots | None, note: Callable[[str], None]
+        self,
+        plan: Plan,
+        output: Place,
+        roots: Roots | None,
+        note: Callable[[str], None],
+        transcribes: Callable[[], bool],
     ) -> None:
         self._plan, self._roots, self._output = plan, roots, output
         self._output_paths = (f"{output.path}/", f"{Place.at(plan.output).path}/")
@@ -44,6 +49,10 @@ class Listing:
         self.folder = places[0].with_path(_common_folder(self._folders))
         """The folder that file names, and paths in the rows, are relative to."""
         self.is_one_file = [entry.path for entry in entries] == [places[0].path]
+        is_recording = [suffix_of(entry.path) in recordings.SUFFIXES for entry in entries]
+        # Recordings lie beside their transcripts, and photos beside videos. The model decides.
+        has_recordings = any(is_recording) and not plan.format
+        self._are_recordings = has_recordings and (all(is_recording) or transcribes())
         self.has_file_rows = self._has_file_rows(entries)
         self.entries = self._of_one_kind(entries, note)
 
@@ -121,17 +130,20 @@ class Listing:
         if self._plan.format:
             return self._plan.format == "files"
         suffixes = {suffix_of(entry.path) for entry in entries}
-        is_media = _are_recordings(entries) or _are_pictures(entries)
+        is_media = self._are_recordings or _are_pictures(entries)
         return is_media or not (self.is_one_file or suffixes & TABLES.keys())
 
     def _of_one_kind(self, entries: list[Entry], note: Callable[[str], None]) -> list[Entry]:
         """Keep the first kind of file that the input has. The rest are labels or notes."""
         if self._plan.format or self.is_one_file:
             return entries
+        tables = {suffix for suffix, format in TABLES.items() if format != "arrow"}
+        if tables.isdisjoint(suffix_of(entry.path) for entry in entries):
+            tables = set(TABLES)  # Beside other tables, an Arrow file is often a copy of one.
         kinds = {
-            "recordings": recordings.SUFFIXES if _are_recordings(entries) else set(),
+            "recordings": recordings.SUFFIXES if self._are_recordings else set(),
             "images": pictures.SUFFIXES if _are_pictures(entries) else set(),
-            "tables": set(TABLES),
+            "tables": tables,
             "texts": contents.TEXT_SUFFIXES,
         }
         for kind, suffixes in kinds.items():
@@ -139,8 +151,10 @@ class Listing:
             if len(others) == len(entries):
                 continue
             example = others and self.name(others[0])
-            rivals = sum(suffix_of(entry.path) in TABLES for entry in others)
-            if len(others) > max(len(entries) // 2, 3) or rivals >= len(entries) - len(others):
+            rivals = sum(suffix_of(entry.path) in tables for entry in others)
+            kept = len(entries) - len(others)
+            are_few = len(others) > max(len(entries) // 2, 3) or rivals >= kept
+            if are_few and kind != "recordings":
                 raise InputError(
                     f"The input has a few {kind} among other files, such as {example}. "
                     "Choose with a pattern such as '*.txt', or give --format."
@@ -151,17 +165,6 @@ class Listing:
                 note("Each file is one row. For a row on each line, give --format lines.")
             return [entry for entry in entries if suffix_of(entry.path) in suffixes]
         return entries
-
-
-def _are_recordings(entries: list[Entry]) -> bool:
-    """A few may come with an album's cover or a transcript each, and many photos with a video."""
-    found = [entry.path for entry in entries if suffix_of(entry.path) in recordings.SUFFIXES]
-    stems = {path.rpartition(".")[0] for path in found}
-    others = [entry.path for entry in entries if entry.path.rpartition(".")[0] not in stems]
-    images = sum(suffix_of(entry.path) in pictures.SUFFIXES for entry in entries)
-    tables = sum(suffix_of(path) in TABLES for path in others)
-    texts = sum(suffix_of(path) in contents.TEXT_SUFFIXES for path in others)
-    return len(found) > max(images, tables) and len(found) >= texts
 
 
 def _are_pictures(entries: list[Entry]) -> bool:

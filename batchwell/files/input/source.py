@@ -57,11 +57,16 @@ class Source(RowSource):
         roots: Roots | None = None,
         note: Callable[[str], None] = lambda text: None,
         check: Callable[[], None] = lambda: None,
+        transcribes: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`check` is called while standard input is silent, and may raise."""
+        """`check` is called while standard input is silent, and may raise.
+
+        `transcribes` is asked about the model only if recordings lie among other files.
+        """
         self._plan, self.roots, self.note, self.check = plan, roots, note, check
         output = output or Place.at(plan.output)
-        self._input = Stdin(check) if plan.input == [STDIN] else Listing(plan, output, roots, note)
+        is_stdin = plan.input == [STDIN]
+        self._input = Stdin(check) if is_stdin else Listing(plan, output, roots, note, transcribes)
         self.has_file_rows, self.folder = self._input.has_file_rows, self._input.folder
         self._fingerprint: str | None = None
         self._spellings = columns.Spellings()

@@ -61,7 +61,7 @@ class SpeedCache:
                 lock_descriptor(stack.enter_context(self._lock.open("w")).fileno())
             found = self._read().get(comparison)
             if not found or any(works(run) for run, speed in found.items() if not speed):
-                stages.announce("timing the runtimes, which later starts need not")
+                stages.announce("timing the runtimes, on this first start only")
                 found = measure()
                 with suppress(OSError):
                     known = msgspec.json.encode(self._read() | {comparison: found})

@@ -81,19 +81,26 @@ def model(
         raise ModelLoadError(
             "It has an adapter, which transformers ignores unless peft is installed."
         )
-    loaded, found = getattr(transformers, loader).from_pretrained(
-        folder,
-        config=config(folder, settings),
-        dtype=torch.float32,
-        output_loading_info=True,
-        trust_remote_code=settings.trust_remote_code,
-    )
+    try:
+        loaded, found = getattr(transformers, loader).from_pretrained(
+            folder,
+            config=config(folder, settings),
+            dtype=torch.float32,
+            output_loading_info=True,
+            trust_remote_code=settings.trust_remote_code,
+        )
+    except ValueError as error:
+        if "Unrecognized configuration class" not in str(error):
+            raise
+        what = detection.fit_of(folder).what
+        raise ModelLoadError(
+            f'It is {what}, which kind "{settings.kind}" cannot run. {_advice(folder, settings)}'
+        ) from None
     # transformers fills missing weights with random numbers.
     if missing := sorted(key for key in found["missing_keys"] if unused not in key):
-        fit = detection.fit_of(folder)
-        advice = "" if settings.kind in fit.meant else f" It is {fit.what}. {fit.advice}"
         raise ModelLoadError(
-            f"The model's files lack {len(missing)} weights, as {missing[0]}.{advice}"
+            f"The model's files lack {len(missing)} weights, as {missing[0]}. "
+            + _advice(folder, settings)
         )
     if drops and found["missing_keys"]:
         setattr(loaded, unused, None)
@@ -101,6 +108,13 @@ def model(
     for weights in chain(loaded.parameters(), loaded.buffers()):
         weights.data = weights.data.clone()
     return loaded.eval()
+
+
+def _advice(folder: Path, settings: ModelSettings) -> str:
+    fit = detection.fit_of(folder)
+    if settings.kind in fit.meant:
+        return "Check its files, or serve it with a Predictor of your own."
+    return fit.advice
 
 
 def activation(name: str) -> torch.nn.Module:

@@ -129,6 +129,8 @@ def _column(given: Given, known: Tensor | None, field: str) -> Column:
 def _chosen(outputs: Batch, model: LiveModel, names: list[str]) -> Arrays:
     if isinstance(outputs, list) and not outputs and model.tensors.outputs:
         return _only({each.name: datatypes.empty(each) for each in model.tensors.outputs}, names)
+    if model.served.kind == "entities":  # Rows with no entity would pass for numbers.
+        outputs = [tensors.as_json(row).decode() for row in batches.rows(outputs)]
     exported = model.served.signature.outputs if model.served.signature else []
     return _only(tensors.named(outputs, exported[0].name if exported else tensors.OUTPUT), names)
 
