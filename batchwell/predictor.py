@@ -1,12 +1,12 @@
 """The class that users extend to serve their own model."""
 
-from abc import ABC, abstractmethod
+from abc import ABC
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 
-class Predictor(ABC):
+class Predictor(ABC):  # noqa: B024
     """Holds one model, in a process of its own. `__init__` receives the model's `options`."""
 
     example: Any = None
@@ -24,13 +24,20 @@ class Predictor(ABC):
     def load(self, device: str) -> None:  # noqa: B027
         """Load the model onto `device`, "cuda:0" or "cpu". Called once."""
 
-    @abstractmethod
     def predict(self, batch: Any, **params: Any) -> Any:
         """Return one output per row: a list, an array, a tensor or a dict of such columns.
 
         The batch may hold rows from several callers, in any order. Leave the rows unchanged:
         after an error they are tried again in smaller batches.
         """
+        raise NotImplementedError
+
+    async def predict_row(self, row: Any, **params: Any) -> Any:
+        """In place of `predict`: return one row's output. Up to `max_batch_rows` run at once.
+
+        They share one event loop, so it must await anything slow, and never block.
+        """
+        raise NotImplementedError
 
     def stream(self, batch: Any, **params: Any) -> Iterator[tuple[int, Any]]:
         """Yield (row index, piece) as each is made. Other calls run between two pieces."""

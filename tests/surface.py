@@ -54,8 +54,10 @@ def _class(subject, kind):
         yield from _error(subject, kind)
     elif kind is not batchwell.Job:  # Users never call its constructor.
         yield from _signature(f"{subject}()", inspect.signature(kind).parameters.values())
-    if inspect.isabstract(kind):
-        yield subject, f"must override ({', '.join(sorted(kind.__abstractmethods__))})"
+    if inspect.isabstract(kind) or kind is batchwell.Predictor:
+        # A class with `predict` alone must stay enough, though `predict_row` may replace it.
+        needed = sorted({"predict", *kind.__abstractmethods__})
+        yield subject, f"must override ({', '.join(needed)})"
     fields = getattr(kind, "__struct_fields__", ())
     if dataclasses.is_dataclass(kind):
         fields = [field.name for field in dataclasses.fields(kind)]

@@ -28,6 +28,7 @@ KINDS = {
     "entities": "batchwell.kinds.entities:EntityFinder",
     "zero-shot": "batchwell.kinds.zero_shot:ZeroShotClassifier",
     "generate": "batchwell.kinds.generate:Generator",
+    "chat": "batchwell.kinds.chat:Chat",
     "classify-image": "batchwell.kinds.images:ImageClassifier",
     "embed-image": "batchwell.kinds.embed_image:ImageEmbedder",
     "transcribe": "batchwell.kinds.transcribe:Transcriber",
@@ -44,6 +45,11 @@ _ONLY_FOR: dict[str, Container[str | None]] = {
     "options": {None, *KINDS},
     "precision": _PRETRAINED,
     "trust_remote_code": _PRETRAINED,
+    "engine": {"chat"},
+    "engine_args": {"chat"},
+    "url": {"chat"},
+    "api_key_env": {"chat"},
+    "max_rows_per_s": {None, *KINDS},
     "steps": {PIPELINE},
     "output": {PIPELINE},
 }
@@ -63,10 +69,15 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] | None = None
     predictor: str | None = None
     options: dict[str, Any] = {}
+    engine: Literal["vllm", "sglang", "llama.cpp"] | None = None
+    engine_args: list[str] = []
+    url: str | None = None
+    api_key_env: str | None = None
     queues: Annotated[list[str], Meta(min_length=1)] | None = None
     replicas: _Positive = 1
     max_batch_rows: _Positive | None = None
     max_batch_tokens: _Positive | None = None
+    max_rows_per_s: Annotated[float, Meta(ge=0.001, le=1e9)] | None = None
     chunk_rows: _Positive | None = None
     piece_rows: _Positive | None = None
     gpu_min_rows: _Positive | None = None

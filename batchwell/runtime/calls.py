@@ -93,11 +93,11 @@ class Calls:
         given = cost(micro_batch, is_padded=True) if self._model.budget.is_padded else own
         return given, given - own
 
-    def _announcer(self, began: Began, places: MicroBatch) -> Callable[[], None]:
+    def _announcer(self, began: Began, places: MicroBatch) -> Callable[[str | None], None]:
         """For a long call that reports progress. Each announcement starts its `timeout_s` again."""
         last = time.monotonic()
 
-        def announce() -> None:
+        def announce(waiting: str | None) -> None:
             nonlocal last
             if all(work.is_over for work, _ in places):
                 raise InputError("Nobody waits for these rows any more.")

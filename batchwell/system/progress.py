@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 
-listener: ContextVar[Callable[[], None]] = ContextVar("listener", default=lambda: None)
-"""Set by the thread that makes the call."""
+listener: ContextVar[Callable[[str | None], None]] = ContextVar("listener", default=lambda _: None)
+"""Set by the thread or the task that makes the call."""
 
 
-def report() -> None:
-    """Start the call's `timeout_s` again. It raises if nobody wants the call's outputs any more."""
-    listener.get()()
+def report(waiting: str | None = None) -> None:
+    """Start the call's `timeout_s` again. It raises if nobody wants the call's outputs any more.
+
+    `waiting` is a sentence that tells people why the call cannot go on. It stands until the call
+    reports again or ends.
+    """
+    listener.get()(waiting)
