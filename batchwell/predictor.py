@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 
-class Predictor(ABC):  # noqa: B024
+class Predictor(ABC):
     """Holds one model, in a process of its own. `__init__` receives the model's `options`."""
 
     example: Any = None
