@@ -71,6 +71,37 @@ def test_the_files_tell_the_kind(tmp_path, architecture, config, task, expected)
     detection.require(expected, tmp_path)
 
 
+TEMPLATE = {"chat_template": "{{ messages }}"}
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "task", "expected"),
+    [
+        ("LlamaForCausalLM", TEXT, None, "chat"),
+        ("LlamaForCausalLM", TEXT, "text-generation", "chat"),
+        ("Gemma3ForConditionalGeneration", {"vision_config": {}}, "image-text-to-text", "chat"),
+        ("BlenderbotForConditionalGeneration", {"is_encoder_decoder": True}, None, "generate"),
+        ("Qwen3ForCausalLM", TEXT, "feature-extraction", "embed"),
+        ("Qwen3Model", TEXT, None, "embed"),
+        ("Qwen3ForSequenceClassification", TEXT, None, "classify"),
+    ],
+)
+def test_a_causal_model_with_a_template_chats(tmp_path, architecture, config, task, expected):
+    assert kind(saved(tmp_path, architecture, config, task, tokenizer_config=TEMPLATE)) == expected
+    detection.require(expected, tmp_path)
+
+
+def test_a_template_in_its_own_file_counts_and_overrules_nothing(tmp_path):
+    with pytest.raises(ModelLoadError, match=r"with no chat template.*--kind generate"):
+        detection.require("chat", saved(tmp_path, "Qwen3ForCausalLM", TEXT))
+    (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
+    assert kind(tmp_path) == "chat"
+    detection.require("generate", tmp_path)
+    with pytest.raises(ModelLoadError, match="ranks texts"):
+        kind(saved(tmp_path, "Qwen3ForCausalLM", TEXT, "text-ranking"))
+    assert kind(saved(tmp_path, "Qwen3ForCausalLM", TEXT, "text-generation", modules=[])) == "embed"
+
+
 def test_sentence_transformers_modules_overrule_the_head(tmp_path):
     assert kind(saved(tmp_path, "BertForSequenceClassification", ONE, modules=[])) == "embed"
     (tmp_path / "config_sentence_transformers.json").write_text('{"model_type": "CrossEncoder"}')

@@ -167,3 +167,14 @@ def test_a_translator_whose_tokenizer_is_sentencepiece(hub, tmp_path, kind):
     expected = tokenizer.batch_decode(made, skip_special_tokens=True)
     ours = Loaded("generate", "me/model", precision="fp32")
     assert ours(texts, max_new_tokens=5) == expected and any(expected)
+
+
+def test_a_gguf_file_comes_alone_with_its_shards(hub, tmp_path):
+    names = ["big/q8-00001-of-00002.gguf", "big/q8-00002-of-00002.gguf", "q4.gguf"]
+    commit = hub.push({name: name.encode() for name in names}, "v1")
+    found = sources.load(f"me/model/{names[0]}@v1", tmp_path)
+    assert found.revision == f"{commit}/{names[0]}"
+    assert sorted(found.path.parents[1].rglob("*.gguf")) == sources.files(found.path)
+    assert len(sources.files(found.path)) == 2
+    with pytest.raises(ModelLoadError, match=r"me/model has no file q5\.gguf"):
+        sources.load("me/model/q5.gguf@v1", tmp_path)

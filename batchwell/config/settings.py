@@ -10,9 +10,9 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
-from batchwell.config import environment
+from batchwell.config import environment, servers
 from batchwell.config.graph import Graph, Step, in_order
 from batchwell.config.split import MOST_QUERY_ROWS, Split
 from batchwell.errors import ConfigError, UnknownModelError, suggest
@@ -86,6 +86,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.kind and self.predictor:
             raise ValueError("set either kind or predictor, as your own predictor has no kind")
+        if not self.predictor:
+            self._settle_server()
         if not (self.kind or self.predictor or self.source):
             raise ValueError('set a source, or either kind = "embed" or predictor = "module:Class"')
         if self.kind not in (None, *(kinds := [*KINDS, PIPELINE])):
@@ -101,6 +103,20 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         """These settings, checked for that kind. `where` opens an error's message."""
         return convert(msgspec.structs.asdict(self) | {"kind": kind}, ModelSettings, where)
 
+    def _settle_server(self) -> None:
+        """A GGUF file implies llama.cpp, and an engine or a url implies the kind."""
+        if self.url is None and servers.is_gguf(self.source):
+            if self.kind not in (None, "chat"):
+                raise ValueError(f'a GGUF file runs as kind "chat", and not as {self.kind!r}')
+            force_setattr(self, "engine", self.engine or "llama.cpp")
+        if self.kind is None and (self.engine or self.url is not None):
+            force_setattr(self, "kind", "chat")
+        given = msgspec.structs.asdict(self)
+        unset = (None, False, [], "auto")
+        servers.require_consistent(
+            {k: v for k, v in given.items() if v not in unset and (k, v) != ("replicas", 1)}
+        )
+
     def _require_fit_for_kind(self) -> None:
         for name, takers in _ONLY_FOR.items():
             if getattr(self, name) and self.kind not in takers:
@@ -114,11 +130,16 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
             raise ValueError("a pipeline is not routed by size, but each of its steps may be")
         if self.kind == PIPELINE:
             _ = self.graph
+        elif self.url and not self.source:
+            raise ValueError("url needs a source: the name of the model on that server")
         elif self.kind not in (None, "embed", "lookup") and not self.source:
             raise ValueError(f"kind {self.kind!r} needs a source")
 
     @property
     def sources(self) -> list[str]:
+        """Those that name files. With a `url`, the source is only the server's name for it."""
+        if self.url:
+            return []
         return [self.source] if isinstance(self.source, str) else self.source or []
 
     @property
@@ -194,7 +215,9 @@ class Settings(Terms, frozen=True, kw_only=True):
             )
         if not path.exists() and difflib.get_close_matches(model, self.models, cutoff=0.8):
             raise UnknownModelError(f"Unknown model {model!r}. {suggest(model, self.models)}")
-        source = str(path.resolve()) if path.exists() or model.startswith(".") else model
+        # The hub's cache links a GGUF file to a blob, whose name would not tell the format.
+        found = path.absolute() if servers.is_gguf(model) else path.resolve()
+        source = str(found) if path.exists() or model.startswith(".") else model
         return re.sub(r"[^\w.-]", "-", Path(source).name), ModelSettings(source=source)
 
 

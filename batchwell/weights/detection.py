@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 from batchwell.errors import ModelLoadError
 
+NAMING_GGUF = 'Name one GGUF file, as "models/file.gguf" or on the hub "owner/repo/file.gguf".'
+
 _BY_SUFFIX = {".onnx": "onnx", ".pt2": "torch", ".pt": "torch", ".pth": "torch", ".ts": "torch"}
+_LANGUAGE_MODELS = (("generate",), ("chat",))
 _BY_TASK = {
     "feature-extraction": "embed",
     "sentence-similarity": "embed",
@@ -53,40 +56,50 @@ class Fit(NamedTuple):
 def choose(path: Path, card_task: Callable[[], str | None]) -> str:
     """The model's kind. `card_task` may ask the hub, so it is called only to settle a doubt."""
     fit = fit_of(path)
-    if len(fit.meant) == 1 and fit.meant != ("generate",):
+    is_language_model = fit.meant in _LANGUAGE_MODELS
+    if len(fit.meant) == 1 and not is_language_model:
         return fit.meant[0]
     # Many embedding models and some rerankers are saved as the language models that they were.
-    if (named := _BY_TASK.get(card_task() or "")) in (*fit.meant, *fit.also):
-        # Rerankers' cards often say text-classification.
-        if not (named == "classify" and "rerank" in fit.meant):
-            return str(named)
-    elif fit.meant == ("generate",) and named != "rerank":
-        return "generate"
-    if fit.meant == ("generate",):
+    named = _BY_TASK.get(card_task() or "")
+    if is_language_model and named not in ("embed", "rerank"):
+        return fit.meant[0]
+    # Rerankers' cards often say text-classification.
+    if named in (*fit.meant, *fit.also) and not (named == "classify" and "rerank" in fit.meant):
+        return str(named)
+    if is_language_model:
         fit = _ranker(fit)
     raise ModelLoadError(f"Its files do not say which kind it is: it is {fit.what}. {fit.advice}")
 
 
 def require(kind: str, path: Path) -> None:
     """A head that was trained for another task may well load, and its answers mean nothing."""
-    if kind in (*_FOR_TEXT, *_FOR_IMAGES, "transcribe") and (path / "config.json").exists():
+    if kind in (*_FOR_TEXT, *_FOR_IMAGES, "transcribe", "chat") and (path / "config.json").exists():
         fit = fit_of(path)
         if kind not in (*fit.meant, *fit.also):
-            raise ModelLoadError(f'It is {fit.what}, which kind "{kind}" cannot run. {fit.advice}')
+            lacks = kind == "chat" and not _has_chat_template(path)
+            what = fit.what + " with no chat template" * lacks
+            raise ModelLoadError(f'It is {what}, which kind "{kind}" cannot run. {fit.advice}')
 
 
 def fit_of(path: Path) -> Fit:
+    if path.is_file() and path.suffix.lower() == ".gguf":  # It came out of a sealed file.
+        raise ModelLoadError('It is a GGUF file. Set engine = "llama.cpp" in batchwell.toml.')
     if path.is_file():
         kind = _BY_SUFFIX.get(path.suffix.lower())
         return Fit("a single file", (kind,) if kind else ("torch", "onnx"))
     config, has_modules = _read(path / "config.json"), (path / "modules.json").exists()
     if not (config or has_modules):
-        raise ModelLoadError(f"{path} holds no model: it has no modules.json or config.json.")
+        hint = f" {NAMING_GGUF}" * ("gguf" in str(path).lower() or any(path.glob("*.gguf")))
+        raise ModelLoadError(f"{path} holds no model: it has no modules.json or config.json.{hint}")
     fit = _by_architecture(config)
+    is_causal = "generate" in (*fit.meant, *fit.also) and not config.get("is_encoder_decoder")
+    if is_causal and _has_chat_template(path):
+        meant = ("chat",) if fit.meant == ("generate",) else fit.meant
+        fit = Fit(fit.what, meant, tuple(dict.fromkeys(("generate", "chat", *fit.also))))
     saved_as = _read(path / "config_sentence_transformers.json").get("model_type")
     if has_modules and saved_as != "CrossEncoder" and "embed" in (*fit.meant, *fit.also):
         return Fit("a sentence-transformers model", ("embed",), (*fit.meant, *fit.also))
-    if saved_as == "CrossEncoder" and fit.meant == ("generate",):
+    if saved_as == "CrossEncoder" and fit.meant in _LANGUAGE_MODELS:
         return _ranker(fit)
     if "rerank" in fit.meant and (has_modules or _CROSS_ENCODER_KEYS & config.keys()):
         return Fit("a cross-encoder", ("rerank",), (*fit.meant, *fit.also))
@@ -95,7 +108,12 @@ def fit_of(path: Path) -> Fit:
 
 def _ranker(fit: Fit) -> Fit:
     """A language model that was trained to rank, which `rerank` cannot run."""
-    return Fit(f"{fit.what} that ranks texts", (), ("generate", *fit.also))
+    return Fit(f"{fit.what} that ranks texts", (), tuple(dict.fromkeys(("generate", *fit.also))))
+
+
+def _has_chat_template(folder: Path) -> bool:
+    has_file = any((folder / f"chat_template.{suffix}").exists() for suffix in ("jinja", "json"))
+    return has_file or bool(_read(folder / "tokenizer_config.json").get("chat_template"))
 
 
 def _by_architecture(config: dict[str, Any]) -> Fit:

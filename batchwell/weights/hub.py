@@ -17,6 +17,8 @@ logger = logging.getLogger("batchwell")
 _NAME = r"\w[\w.-]*"
 ID = re.compile(rf"{_NAME}(/{_NAME})?(@{_NAME}(/{_NAME})*)?")
 """A repository, and after an @ the commit, tag or branch that it is pinned to."""
+GGUF = re.compile(rf"({_NAME}/{_NAME})/((?:{_NAME}/)*{_NAME}\.(?i:gguf))(?:@([\w./-]+))?")
+"""A repository, a file in it, and the revision."""
 
 _TOKENIZERS = ["*.txt", "*.model", "*.spm", "*.codes", "*.tokenizer", "*.tiktoken"]
 _TEMPLATES = "*.jinja"
@@ -43,6 +45,24 @@ def download(id: str, with_code: bool) -> Path:
         id,
     )
     return folder
+
+
+def download_gguf(id: str) -> Path:
+    """One file of a repository, which may hold the same model at twenty sizes."""
+    from huggingface_hub import snapshot_download
+
+    repository, name, revision = next(GGUF.finditer(id)).groups()
+    folder = snapshot_download(
+        repository, revision=revision, allow_patterns=[shards(name)], tqdm_class=_announcer()
+    )
+    if not (file := Path(folder, name)).exists():
+        raise FileNotFoundError(f"{repository} has no file {name}.")
+    return file
+
+
+def shards(name: str) -> str:
+    """A pattern for a GGUF file and, if the model is split, the files that follow it."""
+    return re.sub(r"-\d{5}(?=-of-\d{5}\.gguf$)", "-?????", glob.escape(name))
 
 
 def card_task(folder: Path, id: str | None) -> str | None:

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from batchwell.config import servers
 from batchwell.errors import ModelLoadError
 from batchwell.weights import hub, sealing
 
@@ -27,14 +28,15 @@ def fetch(source: str, base: Path, with_code: bool = False) -> Path:
     path = local(source, base)
     if path.exists():
         return path
-    if not hub.ID.fullmatch(source):
-        raise ModelLoadError(f"There is no folder {path}, and {source!r} is not a hub id.")
+    what = "file" if (is_gguf := servers.is_gguf(source)) else "folder"
+    if not (hub.GGUF if is_gguf else hub.ID).fullmatch(source):
+        raise ModelLoadError(f"There is no {what} {path}, and {source!r} is not a hub id.")
     try:
-        return hub.download(source, with_code)
+        return hub.download_gguf(source) if is_gguf else hub.download(source, with_code)
     except Exception as error:
         cause = str(error).strip().splitlines()[0] if str(error).strip() else repr(error)
         raise ModelLoadError(
-            f"There is no folder {path}, and fetching {source!r} from the Hugging Face hub "
+            f"There is no {what} {path}, and fetching {source!r} from the Hugging Face hub "
             f"failed: {cause} Check the name, and HF_TOKEN if the model is private."
         ) from None
 
@@ -51,6 +53,8 @@ def local(source: str, base: Path) -> Path:
 
 def files(path: Path) -> list[Path]:
     """A model's files, without what git, Python and the hub keep beside them."""
+    if path.suffix == ".gguf":
+        return sorted(path.parent.glob(hub.shards(path.name)))
     return [
         file
         for file in (sorted(path.rglob("*")) if path.is_dir() else [path])
@@ -63,6 +67,8 @@ def revision(path: Path) -> str:
     """The hub's commit, after which its cache names the folder; or a digest of the files."""
     if path.parent.name == "snapshots" and re.fullmatch(r"[0-9a-f]{40}", path.name):
         return path.name
+    if found := re.search(r"/snapshots/([0-9a-f]{40}/.+\.gguf)$", str(path)):
+        return found[1]
     digest = hashlib.sha256()
     for each in files(path):
         with each.open("rb") as file:
