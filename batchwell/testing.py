@@ -17,7 +17,7 @@ from batchwell.errors import ConfigError, InputError
 from batchwell.predictor import Predictor
 from batchwell.runtime.model import LoadedModel, OutputError
 from batchwell.runtime.protocol import Load
-from batchwell.runtime.scheduler import Numbers, Scheduler
+from batchwell.runtime.scheduler import Budget, Numbers, Scheduler
 from batchwell.submit import admission
 
 __all__ = ["InProcess"]
@@ -94,7 +94,9 @@ class InProcess:
             return []
 
     def _micro_batches(self, costs: Numbers) -> Iterator[Indices]:
-        scheduler: Scheduler[None] = Scheduler(self._model.budget, time.monotonic)
+        places = self._model.places
+        budget = Budget(rows=places, tokens=places) if places else self._model.budget
+        scheduler: Scheduler[None] = Scheduler(budget, time.monotonic)
         scheduler.add(None, Lane.INTERACTIVE, None, costs)
         while not scheduler.is_empty:
             yield from (rows for _, rows in scheduler.cut())

@@ -1,5 +1,6 @@
 """Models that cost nothing, for measuring the service around them."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -51,6 +52,14 @@ class Vectors(Predictor):
         if self._row_s:
             time.sleep(self._row_s * len(batch))
         return vectors
+
+
+class Sleeps(Predictor):
+    """Each row is the seconds that it takes."""
+
+    async def predict_row(self, row: Any, **params: Any) -> Any:
+        await asyncio.sleep(row)
+        return row
 
 
 class Waits(Predictor):

@@ -76,5 +76,8 @@ def show(status: dict[str, Any], console: Console) -> None:
             console.print()
             console.print(table)
     for worker in status["workers"]:
+        for name, model in worker["models"].items():
+            if why := model["waiting"]:
+                console.print(terminal.printable(f"\n{name} on {worker['name']} waits. {why}"))
         for error in worker["reload_errors"].values():
             console.print(terminal.printable(f"\n{worker['name']} did not reload: {error}"))

@@ -47,6 +47,8 @@ class Work(NamedTuple):
     """Where a stream's pieces go."""
     sent: float | None = None
     """When it was sent, by `time.monotonic`. None if its message does not say."""
+    on_all_begun: Callable[[], object] = lambda: None
+    """Called if it has no row left to start, so that other work should be fetched behind it."""
 
 
 class Outputs(NamedTuple):

@@ -11,7 +11,18 @@ from batchwell.errors import BatchwellError
 from batchwell.runtime import tracebacks
 from batchwell.runtime.engine import Engine
 from batchwell.runtime.model import LoadedModel, describe
-from batchwell.runtime.protocol import Credit, Drain, Drop, Load, LoadFailed, Loading, Pipe, Run
+from batchwell.runtime.protocol import (
+    Credit,
+    Drain,
+    Drop,
+    Grant,
+    Load,
+    LoadFailed,
+    Loading,
+    Pipe,
+    Run,
+)
+from batchwell.runtime.row_engine import RowEngine
 from batchwell.system import stages
 from batchwell.system.processes import die_with_parent, exit_now, reuse_freed_memory
 from batchwell.system.threads import Essential
@@ -34,12 +45,10 @@ def main() -> None:
         traceback = None if isinstance(error, BatchwellError) else tracebacks.whole(error)
         pipe.send(LoadFailed(describe(error), traceback))
         exit_now(1)
-    engine = Engine(model, pipe)
+    engine = (RowEngine if model.places else Engine)(model, pipe)
     pipe.send(model.ready())
     Essential(_receive, pipe, engine).start()
-    for number in range(1, model.cores.most_at_once):
-        Essential(engine.serve, number).start()
-    Essential(engine.serve, 0).run()  # On the main thread, where the model was loaded.
+    Essential(engine.run).run()  # On the main thread, where the model was loaded.
 
 
 def _loaded(load: Load) -> LoadedModel:
@@ -65,6 +74,8 @@ def _receive(pipe: Pipe, engine: Engine) -> None:
                     engine.queue.drop(ticket)
                 case Credit(ticket, weight), _:
                     engine.queue.credit(ticket, weight)
+                case Grant(), _:
+                    engine.rate_limit.grant()
                 case Drain(), _:
                     engine.queue.drain()
     except ConnectionError:

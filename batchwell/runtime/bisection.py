@@ -112,16 +112,23 @@ class Bisection:
             start += len(rows)
             self._on_rows(work, len(rows))
 
-    def _row_failed(self, work: RunState, place: int, cause: Exception, retry: _Retry) -> None:
+    def fail_row(self, work: RunState, place: int, cause: BaseException) -> BatchwellError:
+        """Note a row's error, which ends the run if its caller wants no partial result."""
         kind, run = InputError if isinstance(cause, InputError) else PredictorError, work.run
         lead, row = f"Model {self._model.name!r} failed", run.first_row + place
-        self._calls.log(cause)
-        traceback = work.tracebacks.of(cause) if kind is PredictorError else None
+        traceback = None
+        if cause.__traceback__:  # The runtime's own verdict on a row, never raised, has none.
+            self._calls.log(cause)
+            traceback = work.tracebacks.of(cause) if kind is PredictorError else None
         error = failures.on_row(kind, lead, row, describe(cause), cause, traceback)
         work.errors.append(RowError.of(error))
         if not run.is_partial:
             self._fail(work, Failure.of(error))
-        elif _is_in_doubt(work) and not _any_row_works(work, retry):
+        return error
+
+    def _row_failed(self, work: RunState, place: int, cause: Exception, retry: _Retry) -> None:
+        error = self.fail_row(work, place, cause)
+        if work.run.is_partial and _is_in_doubt(work) and not _any_row_works(work, retry):
             self._fail(work, Failure.of(every_row_failed(error)))
 
     def _prepare_alone(self, work: RunState, row: Indices) -> Any:

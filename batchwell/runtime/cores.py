@@ -7,6 +7,8 @@ prepares and copies while the first computes.
 
 from typing import NamedTuple
 
+from batchwell.runtime.scheduler import BULK_SHARE, BulkPlaces
+
 MOST_AT_ONCE = 4
 _AT_ONCE_ON_A_GPU = 2
 
@@ -20,6 +22,8 @@ class Share(NamedTuple):
 
 class Cores:
     """Not for use from two threads at once."""
+
+    bulk_places = BulkPlaces()
 
     def __init__(self, overlaps: bool, is_cpu: bool) -> None:
         self._is_cpu = is_cpu
@@ -55,3 +59,19 @@ class Cores:
 
     def give_back(self, share: Share) -> None:
         self._taken -= share.places
+
+
+class Places(Cores):
+    """For rows that finish alone. Each takes one place, and all share the cores."""
+
+    def __init__(self, places: int, spare: int) -> None:
+        super().__init__(overlaps=False, is_cpu=False)
+        self.most_at_once = places
+        self.bulk_places = BulkPlaces(max(int(places * BULK_SHARE), 1), max(places - spare, 1))
+
+    @property
+    def at_once(self) -> int:
+        return self.most_at_once
+
+    def take(self, is_lone: bool) -> Share:
+        return super().take(is_lone)._replace(threads=self.threads)

@@ -18,15 +18,20 @@ from batchwell.runtime.bisection import Bisection, every_row_failed, may_give_up
 from batchwell.runtime.calls import Calls
 from batchwell.runtime.model import LoadedModel, OutputError, describe
 from batchwell.runtime.protocol import Done, Message, Pipe, Run
+from batchwell.runtime.rate_limit import RateLimit
 from batchwell.runtime.run_queue import RunQueue
 from batchwell.runtime.work import MicroBatch, RunState
+from batchwell.system.threads import Essential
 
 _PREPARE_THREADS = min(8, os.cpu_count() or 1)
 
 
 class Engine:
+    _streams_take_turns = True
+
     def __init__(self, model: LoadedModel, pipe: Pipe) -> None:
-        self._model, self._pipe, self._calls = model, pipe, Calls(model, pipe)
+        self.rate_limit = RateLimit(model.max_rows_per_s, pipe)
+        self._model, self._pipe, self._calls = model, pipe, Calls(model, pipe, self.rate_limit)
         # A pool for each lane, so that a request is never prepared behind a job.
         self._preparers = {lane: ThreadPoolExecutor(_PREPARE_THREADS) for lane in Lane}
         self._replier = ThreadPoolExecutor(1)
@@ -40,6 +45,12 @@ class Engine:
             self._guarded(work, self._prepare, body)
         else:
             self._preparers[run.kind.lane].submit(self._guarded, work, self._prepare, body)
+
+    def run(self) -> None:
+        """Serve for ever. Call it on the thread that loaded the model."""
+        for number in range(1, self._model.cores.most_at_once):
+            Essential(self.serve, number).start()
+        self.serve(0)
 
     def serve(self, thread: int) -> None:
         """Keep the model busy, for ever. A predictor that does not overlap has one such thread."""
@@ -64,7 +75,7 @@ class Engine:
         if work.errors:  # These rows could not be sent, or have crashed an earlier process.
             work.places = np.setdiff1d(work.places, [e.row - run.first_row for e in work.errors])
             work.batch = batches.take(work.batch, work.places)
-        if is_stream:
+        if is_stream and self._streams_take_turns:
             self._rows.prepare(work)
             self.queue.add_turn(work)
             return
@@ -134,7 +145,7 @@ class Engine:
         if self._pipe.has_unsent:
             self._replier.submit(self._pipe.flush)
 
-    def _guarded(self, work: RunState, stage: Callable[..., None], *arguments: Any) -> None:
+    def _guarded(self, work: RunState, stage: Callable[..., object], *arguments: Any) -> None:
         """Whatever goes wrong in a stage ends the run, with an error for its caller."""
         try:
             stage(work, *arguments)

@@ -5,8 +5,9 @@ import inspect
 import os
 import sys
 import traceback
-from collections.abc import Callable, Generator
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Generator
+from contextlib import aclosing, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,9 @@ from batchwell.data.signature import Sketch
 from batchwell.errors import BatchwellError, InputError, PredictorError, suggest
 from batchwell.predictor import Predictor
 from batchwell.runtime.construction import construct
-from batchwell.runtime.cores import Cores
+from batchwell.runtime.cores import Cores, Places
+from batchwell.runtime.event_loop import EventLoop
+from batchwell.runtime.hooks import Hook, own, runs_by_row
 from batchwell.runtime.protocol import Load, Ready
 from batchwell.runtime.references import References
 from batchwell.runtime.scheduler import Budget, Numbers
@@ -49,38 +52,53 @@ class LoadedModel:
         self._predictor, sourced = predictor, None
         if load.settings.predictor and load.settings.sources:
             predictor.source, sourced = sources.load(load.settings.sources[0], Path(load.folder))
-        predictor.load(load.device)
+        self.timeout_s, self.max_rows_per_s = load.settings.timeout_s, load.settings.max_rows_per_s
+        self._most_rows, by_row = load.settings.max_batch_rows, runs_by_row(predictor)
+        if inspect.iscoroutine(loading := predictor.load(load.device)):  # type: ignore[func-returns-value]
+            self.event_loop.run(loading)
+        self.places = (self._most_rows or self._of_kind("places", None) or _ROWS) if by_row else 0
+        """How many rows are in flight, if it has `predict_row`. Otherwise 0."""
         self.signature = self._of_kind("signature", None)
         self._warming = self._of_kind("warming", {})
         self._sketch: Sketch | None = None
         self._example: bytes | None = None
-        stream, check = _own(predictor, "stream"), _own(predictor, "check_params")
+        stream = self._of_kind("stream_row", None) or own(predictor, "stream")
+        check = own(predictor, "check_params")
         self.streams = stream is not None
-        self._stream = _Hook(stream or (lambda rows: ()))
-        self._check = _Hook(check or (lambda: None), positional=0)
+        self._stream = Hook(stream or (lambda rows: ()))
+        self._check = Hook(check or (lambda: None), positional=0)
         self.precision = predictor.precision and str(predictor.precision)
         self.revision = _revision(predictor, load.settings.options)
         self.revision += f"+{sourced}" if sourced else ""
         self._has_roots = bool(load.read_roots)
         self._references = References(Roots.of("read_roots", load.read_roots, Path(load.folder)))
-        self._is_truncated = _own(predictor, "is_truncated")
-        self._has_costs = type(predictor).cost is not Predictor.cost
+        self._is_truncated = own(predictor, "is_truncated")
+        self._has_costs = type(predictor).cost is not Predictor.cost and not by_row
         self._has_prepare = type(predictor).prepare is not Predictor.prepare
-        self._predict = _Hook(predictor.predict)
-        self._prepare = _Hook(predictor.prepare) if self._has_prepare else _Hook(lambda rows: rows)
+        self._predict = Hook(predictor.predict_row if by_row else predictor.predict)
+        self._prepare = Hook(predictor.prepare) if self._has_prepare else Hook(lambda rows: rows)
         self.choice: Choice | None = self._of_kind("choice", None)
-        self.cores = Cores(self._of_kind("overlaps", False), load.device == "cpu")
+        if by_row:
+            self.cores: Cores = Places(self.places, self._of_kind("spare_places", 0))
+            self.budget = Budget(rows=1, tokens=1)
+        else:
+            self.cores = Cores(self._of_kind("overlaps", False), load.device == "cpu")
+            self.budget = self._budget(load)
+
+    def _budget(self, load: Load) -> Budget:
         tokens = _CPU_TOKENS if load.device == "cpu" else _GPU_TOKENS
         tokens *= self._of_kind("budget_scale", 1)
         tokens = (self.choice and self.choice.batch_tokens) or tokens
-        rows = load.settings.max_batch_rows or (_ROWS_WITH_COSTS if self._has_costs else _ROWS)
-        self.budget = Budget(
-            rows,
-            load.settings.max_batch_tokens or (tokens if self._has_costs else rows),
-            is_padded=not self._of_kind("is_unpadded", False),
-        )
+        rows = self._most_rows or (_ROWS_WITH_COSTS if self._has_costs else _ROWS)
+        rows = max(int(min(rows, self.max_rows_per_s or rows)), 1)
+        tokens = load.settings.max_batch_tokens or (tokens if self._has_costs else rows)
         if self.choice:
-            self.choice = msgspec.structs.replace(self.choice, batch_tokens=self.budget.tokens)
+            self.choice = msgspec.structs.replace(self.choice, batch_tokens=tokens)
+        return Budget(rows, tokens, is_padded=not self._of_kind("is_unpadded", False))
+
+    @cached_property
+    def event_loop(self) -> EventLoop:
+        return EventLoop(threads=self._most_rows or _ROWS)
 
     @property
     def predictor(self) -> Predictor:
@@ -99,10 +117,11 @@ class LoadedModel:
             self.streams,
             self.signature,
             self.choice,
-            shared_rows,
+            0 if self.places else shared_rows,  # In one request, all would wait for the slowest.
             self._sketch,
             self._example,
             self.kind,
+            self.places,
         )
 
     def warm(self) -> None:
@@ -148,11 +167,33 @@ class LoadedModel:
         return [index for index, row in enumerate(batches.rows(prepared)) if is_truncated(row)]
 
     def predict(self, batch: Batch, params: dict[str, Any]) -> Batch:
-        rows = batches.count(batch)
-        return self._checked(self._predict(params, batch), rows, "predict")
+        if self.places:
+            rows = (self.predict_row(row, params) for row in batches.rows(batch))
+            return batches.join(self.event_loop.gather(rows) or [[]])
+        return self._checked(self._predict(params, batch), batches.count(batch), "predict")
+
+    async def predict_row(self, row: Any, params: dict[str, Any]) -> Batch:
+        """A batch of the one output."""
+        output = await self._predict(params, row)
+        try:
+            return batches.as_batch(batches.of_one(output))
+        except InputError as error:
+            raise OutputError(f"predict_row() gave a bad output. {error}") from None
+
+    async def stream_row(
+        self, row: Any, index: int, params: dict[str, Any]
+    ) -> AsyncGenerator[bytes, None]:
+        """Each piece encoded, with the row's index. Only a built-in kind streams by row."""
+        async with aclosing(self._stream(params, row)) as pieces:
+            async for piece in pieces:
+                yield wire.dumps([index, piece])
 
     def stream(self, batch: Batch, params: dict[str, Any]) -> Generator[bytes, None, None]:
         """Each piece encoded, with its row."""
+        if self.places:
+            for index, row in enumerate(batches.rows(batch)):
+                yield from self.event_loop.iterate(self.stream_row(row, index, params))
+            return
         pieces, rows = iter(self._stream(params, batch)), batches.count(batch)
         try:
             for item in pieces:
@@ -173,7 +214,7 @@ class LoadedModel:
         """An attribute of a built-in kind. In a user's predictor the name may mean anything."""
         return getattr(self._predictor, name, default) if self.kind else default
 
-    def _missing(self, params: dict[str, Any], hooks: tuple["_Hook", "_Hook"]) -> list[str]:
+    def _missing(self, params: dict[str, Any], hooks: tuple[Hook, Hook]) -> list[str]:
         return sorted({name for hook in hooks for name in hook.required} - params.keys())
 
     def _checked(self, returned: Any, rows: int, method: str) -> Batch:
@@ -187,31 +228,6 @@ class LoadedModel:
         if batches.count(outputs) != rows:
             raise OutputError(f"{said}, but returned {batches.count(outputs)} for {rows} rows.")
         return outputs
-
-
-class _Hook:
-    """A predictor's method, called with those of the caller's parameters that it takes."""
-
-    def __init__(self, method: Callable[..., Any], positional: int = 1) -> None:
-        self._method = method
-        rest = list(inspect.signature(method).parameters.values())[positional:]
-        named = [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
-        self.names = {p.name for p in named}
-        self.required = {p.name for p in named if p.default is p.empty}
-
-    def takes(self, name: str) -> bool:
-        return self._takes_any or name in self.names
-
-    def __call__(self, params: dict[str, Any], *positional: Batch) -> Any:
-        return self._method(*positional, **{k: v for k, v in params.items() if self.takes(k)})
-
-
-def _own(predictor: Predictor, name: str) -> Callable[..., Any] | None:
-    """Its class's own method. An attribute, such as a CUDA `stream`, may have the same name."""
-    method = getattr(type(predictor), name)
-    is_own = inspect.isfunction(method) and method is not getattr(Predictor, name)
-    return method.__get__(predictor) if is_own else None
 
 
 def _revision(predictor: Predictor, options: dict[str, Any]) -> str:
@@ -236,6 +252,6 @@ def describe(error: BaseException) -> str:
     if isinstance(error, BatchwellError):
         return failures.encodable(str(error))
     frames = [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
-    own = [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
-    where = f" ({Path(own[-1][0]).name}, line {own[-1][1]})" if own else ""
+    users = [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
+    where = f" ({Path(users[-1][0]).name}, line {users[-1][1]})" if users else ""
     return failures.encodable(f"{type(error).__name__}: {error}{where}")

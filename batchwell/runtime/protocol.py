@@ -64,6 +64,10 @@ class Drain(_Message, frozen=True):
     """Hand back whatever has not begun."""
 
 
+class Grant(_Message, frozen=True):
+    """The rows of the last `Ask` may begin."""
+
+
 # The rest come from the predictor process.
 
 
@@ -78,6 +82,7 @@ class Ready(_Message, frozen=True):
     example: bytes | None = None
     """The predictor's example row, as an encoded batch."""
     kind: str | None = None
+    places: int = 0
 
 
 class Loading(_Message, frozen=True):
@@ -97,6 +102,20 @@ class Began(_Message, frozen=True):
     row: int | None
     """If the call has only one row: that row's index in its run."""
     is_prepare: bool
+    waiting: str | None = None
+    """Why the call cannot go on just now."""
+
+
+class AllBegun(_Message, frozen=True):
+    """From a predictor whose rows finish alone: this run has no row left to fill a free place."""
+
+    ticket: int
+
+
+class Ask(_Message, frozen=True):
+    """So many rows want to begin, under the model's `max_rows_per_s`."""
+
+    rows: int
 
 
 class Ended(_Message, frozen=True):
@@ -160,9 +179,10 @@ class Failed(_Message, frozen=True):
 
 
 Message = (
-    (Load | Run | Drop | Credit | Drain)
+    (Load | Run | Drop | Credit | Drain | Grant)
     | (Loading | Ready | LoadFailed)
-    | (Began | Ended | Broke | Raised | Shrunk | Piece | Done | Returned | Failed)
+    | (Ask | Began | AllBegun | Ended | Broke | Raised | Shrunk)
+    | (Piece | Done | Returned | Failed)
 )
 
 _SMALL_BYTES = 2**15

@@ -1,5 +1,6 @@
 """Decides which waiting rows make the next micro-batch. It does no I/O and never waits."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
@@ -30,6 +31,15 @@ class Budget:
     """If not, `tokens` bounds the sum of the rows' costs."""
 
 
+@dataclass(frozen=True)
+class BulkPlaces:
+    """How many micro-batches of chunks may be in the model at once."""
+
+    least: int = 1
+    """While requests wait too."""
+    most: float = math.inf
+
+
 @dataclass
 class _Waiting:
     """What is left of one request or chunk, costliest row first."""
@@ -40,8 +50,10 @@ class _Waiting:
 
 
 class Scheduler(Generic[Owner]):
-    def __init__(self, budget: Budget, clock: Callable[[], float]) -> None:
-        self._budget = budget
+    def __init__(
+        self, budget: Budget, clock: Callable[[], float], bulk_places: BulkPlaces | None = None
+    ) -> None:
+        self._budget, self._bulk_places = budget, bulk_places or BulkPlaces()
         self._clock = clock
         self._lanes: dict[Lane, dict[Owner, _Waiting]] = {lane: {} for lane in Lane}
         self._bulk_running = 0
@@ -57,7 +69,12 @@ class Scheduler(Generic[Owner]):
 
     @property
     def is_empty(self) -> bool:
-        return not any(self._lanes.values())
+        """Whether no row waits that may run now."""
+        return not (self._lanes[Lane.INTERACTIVE] or self._has_bulk)
+
+    @property
+    def _has_bulk(self) -> bool:
+        return bool(self._lanes[Lane.BULK]) and self._bulk_running < self._bulk_places.most
 
     def drop(self, owner: Owner) -> None:
         for waiting in self._lanes.values():
@@ -99,8 +116,8 @@ class Scheduler(Generic[Owner]):
 
     def _next_lane(self) -> Lane:
         has_waited = self._clock() - self._bulk_waits_since >= self._bulk_pause_s
-        is_due = has_waited and not self._bulk_running
-        if self._lanes[Lane.BULK] and (is_due or not self._lanes[Lane.INTERACTIVE]):
+        is_due = has_waited and self._bulk_running < self._bulk_places.least
+        if self._has_bulk and (is_due or not self._lanes[Lane.INTERACTIVE]):
             self._bulk_running += 1
             return Lane.BULK
         return Lane.INTERACTIVE

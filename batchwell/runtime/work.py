@@ -30,6 +30,7 @@ class RunState:
     places: Indices = field(default_factory=_none)
     """The index of each of those rows in the batch that was sent."""
     costs: Numbers = field(default_factory=_none)
+    rows_begun: int = 0
     rows_left: int = 0
     outputs: list[tuple[Indices, Batch]] = field(default_factory=list)
     errors: list[RowError] = field(default_factory=list)

@@ -9,6 +9,7 @@ from batchwell.store.notifications import Notifier
 from batchwell.store.payloads import Payloads
 from batchwell.store.pins import Pins
 from batchwell.store.queues import Queues
+from batchwell.store.rates import Rates
 from batchwell.store.records import Records
 from batchwell.store.registry import Registry
 from batchwell.store.reports import Reports
@@ -26,6 +27,7 @@ class Store:
         self.records = Records(self.redis)
         self.reports = Reports(self.redis)
         self.pins = Pins(self.redis)
+        self.rates = Rates(self.redis)
         self.streams = Streams(self.redis)
         self.registry = Registry(self.redis)
         self.notifier = Notifier(self.results)

@@ -13,6 +13,7 @@ _LEAST_ROWS = 16
 _CHUNK_S, _LONGEST_CHUNK_S = 0.25, 3.0
 _CHUNK_BYTES = 2**22
 _CHUNKS_PER_REPLICA = 4
+_MANY_CHUNKS = 2048
 _SAMPLED_ROWS = 16
 
 
@@ -23,12 +24,18 @@ def by_pace(cluster: Cluster, model: str) -> int:
     # A chunk is prepared in one call, so a slow `prepare` limits its size too.
     pace = max([cluster.pace(model), *(each.prepare_s_per_row for each in cluster.serving(model))])
     least = min(DEFAULT_CHUNK_ROWS, max(_LEAST_ROWS, _LONGEST_CHUNK_S / pace))
+    if places := cluster.places(model):
+        # Such rows are slow and cost money. Small chunks show progress and are cheap to run again,
+        # and a worker holds as many as fill its places.
+        least = min(least, max(_LEAST_ROWS, places // 2))
     return int(min(max(least, _CHUNK_S / pace), MOST_ROWS))
 
 
 def for_batch(cluster: Cluster, model: str, batch: Batch) -> int:
     """The rate was measured on other rows, so each replica still gets several chunks to balance."""
     paced, rows = by_pace(cluster, model), batches.count(batch)
+    if cluster.places(model) and not cluster.sets_chunk_rows(model):
+        paced = max(paced, min(rows // _MANY_CHUNKS, DEFAULT_CHUNK_ROWS))
     if paced <= cluster.chunk_rows[model]:
         return paced
     if not (output_bytes := max((each.output_bytes for each in cluster.serving(model)), default=0)):

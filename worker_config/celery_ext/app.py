@@ -11,6 +11,7 @@ from batchwell.celery_ext.app import SERIALIZER, App
 from batchwell.store import names
 
 if TYPE_CHECKING:
+    from worker_config.intake.fetchers import Fetchers
     from worker_config.node.host import Host
 
 _FLOWERS_COMMAND = "flower.command"
@@ -19,6 +20,7 @@ _FLOWERS_COMMAND = "flower.command"
 class WorkerApp(App):
     host: "Host | None" = None
     """The models in this process, if it is a worker on a device."""
+    fetchers: "Fetchers | None" = None
 
     def __init__(self, main: str, **options: Any) -> None:
         super().__init__(main, **options)

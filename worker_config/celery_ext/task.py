@@ -63,7 +63,7 @@ class BatchTask(Task):
             raise BatchwellError(
                 "Models run in workers, not in the caller. Use infer.delay(batch).get()."
             )
-        attempt = Attempt(self.app, self.app.host, self.request, revoked)
+        attempt = Attempt(self.app, self.app.host, self.app.fetchers, self.request, revoked)
         with _telling_celery():
             return self._attempt(attempt, *args, **kwargs)
 

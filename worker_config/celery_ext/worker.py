@@ -148,7 +148,7 @@ class Worker(CeleryWorker):
             if options.get(option) or self.app.conf[f"task_{option}"]:
                 self._notes.append(f"The worker's own {option} is ignored. {_TIME_LIMITS}")
         self.app.conf.update(_CELERY_SETTINGS, result_expires=host.settings.retention_s)
-        self._fetchers = Fetchers(host, self.app.store.queues)
+        self._fetchers = self.app.fetchers = Fetchers(host, self.app.store.queues)
         queues = [*str_to_list(options["queues"]), *host.queues]
         return (options | dict.fromkeys(_IGNORED_FLAGS)) | {
             "queues": list(dict.fromkeys(queues)),

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Container
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchwell.celery_ext.app import App
@@ -22,6 +23,7 @@ from worker_config.intake.sink import StreamSink
 from worker_config.runner import Outputs, Requeue, Work
 
 if TYPE_CHECKING:
+    from worker_config.intake.fetchers import Fetchers
     from worker_config.node.host import Host
 
 MAX_LAPSES = 5
@@ -31,11 +33,16 @@ _REQUEUE_AFTER_S, _NEXT_REPORTS_S = 0.2, 3.0
 
 class Attempt:
     def __init__(
-        self, app: App, host: "Host | None", request: Any, revoked: Container[str]
+        self,
+        app: App,
+        host: "Host | None",
+        fetchers: "Fetchers | None",
+        request: Any,
+        revoked: Container[str],
     ) -> None:
         """`request` is Celery's for the message, and `revoked` is Celery's set of revoked ids."""
         self._app, self._store, self._host = app, app.store, host
-        self._request, self._revoked = request, revoked
+        self._fetchers, self._request, self._revoked = fetchers, request, revoked
         headers, self._properties = request.headers or {}, request.properties or {}
         self.id: str = headers.get(ID_HEADER, request.id)
         self.label: str | None = headers.get(LABEL_HEADER)
@@ -79,7 +86,7 @@ class Attempt:
         self, order: Order, first_row: int, rows: Parcel, params: Any
     ) -> tuple[Outputs, Timings]:
         host = self._host
-        assert host and order.model
+        assert host and self._fetchers and order.model
         host.admit(order.kind)
         admission.require_size(host.settings, rows=rows.rows, size=rows.size)
         if len(rows.parts) != 1:
@@ -112,6 +119,7 @@ class Attempt:
             pin,
             sink,
             self._by_own_clock(self._sent),
+            partial(self._fetchers.stop_counting, self.lease),
         )
         outputs = host.run(runner, work)
         if order.time_limit_s:

@@ -22,7 +22,7 @@ from worker_config.runner import Prefetch
 Deliver = Callable[[dict[str, Any], str, "Fetcher"], None]
 """Takes a decoded message, its lease, and the fetcher through which to settle that."""
 
-_STREAMS = 512
+_MOST_UNCOUNTED = 512
 # A sender that has only Celery's code wakes no worker, so fetchers also poll.
 _LOOK_EVERY_S = 0.2
 
@@ -34,7 +34,8 @@ class Fetcher:
         self._room = threading.Condition()
         self._held: set[str] = set()
         self._uncounted: set[str] = set()
-        """Streams and messages with an ETA. They are held for long, so `prefetch` omits them."""
+        """Streams, messages with an ETA, and work that only waits for its last rows in flight.
+        They are held for long, and keep no model busy, so `prefetch` omits them."""
 
     def leases(self) -> list[str]:
         with self._room:
@@ -54,12 +55,19 @@ class Fetcher:
             message = envelopes.decode(encoded)
             with self._room:
                 self._held.add(lease)
-                is_stream = message["headers"].get(envelopes.STREAM_HEADER)
-                if message["headers"].get("eta") or (is_stream and len(self._uncounted) < _STREAMS):
+                if message["headers"].get("eta"):
                     self._uncounted.add(lease)
+            if message["headers"].get(envelopes.STREAM_HEADER):
+                self.stop_counting(lease)
             deliver(message, lease, self)
         if len(taken) < room:
             self._queues.await_wake(queues, _LOOK_EVERY_S)
+
+    def stop_counting(self, lease: str) -> None:
+        with self._room:
+            if lease in self._held and len(self._uncounted) < _MOST_UNCOUNTED:
+                self._uncounted.add(lease)
+                self._room.notify()
 
     def settle(self, lease: str, step: Callable[[Queues, str], Any]) -> None:
         """Stop holding a lease, after `step`. Only the first call for a lease counts."""
@@ -87,10 +95,15 @@ class Fetchers:
 
     @property
     def most_held(self) -> int:
-        return sum(fetcher.prefetch + _STREAMS for fetcher in self._fetchers.values())
+        return sum(fetcher.prefetch + _MOST_UNCOUNTED for fetcher in self._fetchers.values())
 
     def leases(self) -> list[str]:
         return [lease for fetcher in self._fetchers.values() for lease in fetcher.leases()]
+
+    def stop_counting(self, lease: str) -> None:
+        """Fetch another message in this one's place, though it is still held."""
+        for fetcher in self._fetchers.values():
+            fetcher.stop_counting(lease)
 
     def start(self, wanted: Callable[[], Iterable[str]], deliver: Deliver) -> None:
         """Call it again after a reload. `wanted` gives the queues that the worker now reads."""

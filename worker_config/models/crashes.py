@@ -18,6 +18,8 @@ from worker_config.runner import Work
 
 _MAX_CRASHES_WITHOUT_BLAME = 8
 _MAX_BLAMED_ROWS = 8
+# A predictor whose rows finish alone has this long to stop an overdue row by itself.
+_ROW_GRACE_S = 1.0
 
 
 @dataclass
@@ -36,24 +38,34 @@ class OpenCalls:
     def __init__(self) -> None:
         self._open: dict[int, tuple[float, Began]] = {}
         self._heard = time.monotonic()
+        self.waiting: dict[int, str] = {}
+        """By a call's number: why it cannot go on."""
+        self.is_held_back = False
+        """Whether the process waits for the rate limit."""
 
     def begin(self, call: Began) -> None:
         """A long call that is getting on begins again, and is then the newest."""
         self._open.pop(call.number, None)
         self._open[call.number] = (time.monotonic(), call)
+        self.waiting.pop(call.number, None)
+        if call.waiting:
+            self.waiting[call.number] = call.waiting
 
     def end(self, number: int) -> Began:
+        self.waiting.pop(number, None)
         return self._open.pop(number)[1]
 
     def hear(self) -> None:
         self._heard = time.monotonic()
 
-    def hang(self, timeout_s: float) -> Crash | None:
+    def hang(self, timeout_s: float, by_row: bool) -> Crash | None:
+        """Rows in flight share an event loop, so any of them may have blocked the oldest."""
         since, call = next(iter(self._open.values()), (self._heard, None))
-        if time.monotonic() - since <= timeout_s:
+        if time.monotonic() - since <= timeout_s + _ROW_GRACE_S * by_row:
             return None
         cause = f"it gave no answer within its timeout_s of {timeout_s:g}"
-        return Crash(cause, [call] if call else [], Fraction(1))
+        suspects = [each for _, each in self._open.values() if by_row or each is call]
+        return Crash(cause, suspects, Fraction(1))
 
     def fault(self, cause: str, traceback: str) -> Crash:
         """Any call may be the first to meet the error that another has caused on the device."""
@@ -72,12 +84,14 @@ class CrashHistory:
         self._model, self._work = model, work
         self._blame: dict[int, Fraction] = defaultdict(Fraction)
         self._crashes = 0
-        self.has_crashed = False
+        self.needs_care = False
         self.errors: list[RowError] = []
 
-    def add(self, crash: Crash, ticket: int) -> None:
+    def add(self, crash: Crash, ticket: int, by_row: bool) -> None:
         """Raises if the work is not to be tried again."""
-        self.has_crashed = True
+        # Slow rows that would have run by the hundred take very long one at a time. So they
+        # first get another ordinary try, as the crash may have had nothing to do with them.
+        self.needs_care |= not by_row or self._crashes > 0
         if crash.calls and not any(ticket in call.tickets for call in crash.calls):
             return
         self._crashes += 1

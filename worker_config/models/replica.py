@@ -42,9 +42,10 @@ class Replica:
         variables: dict[str, str],
         on_ran: Callable[[Ended], None],
         on_change: Callable[[], None],
+        await_turn: Callable[[int], None],
     ) -> None:
         self._load, self._variables = load, variables
-        self._on_ran, self._on_change = on_ran, on_change
+        self._on_ran, self._on_change, self._await_turn = on_ran, on_change, await_turn
         self._state = threading.Condition()
         self._pipe: Pipe | None = None
         self._process: subprocess.Popen[bytes] | None = None
@@ -58,6 +59,8 @@ class Replica:
         """What the process said of its model."""
         self.stage: str | None = None
         """What it is doing, while it loads."""
+        self.waiting: str | None = None
+        """Why its rows cannot go on just now."""
         self.load_error: ModelLoadError | None = None
         self.restarts = 0
         # The child dies with the thread that started it, so one thread does all the starting.
@@ -184,9 +187,11 @@ class Replica:
             if pipe.is_readable(_CHECK_EVERY_S):
                 self._on_message(pipe, calls, *pipe.receive())
                 calls.hear()
-            elif not self._outcomes.keys() - self._pieces.keys():
+                self.waiting = next(iter(calls.waiting.values()), None)
+            elif calls.is_held_back or not self._outcomes.keys() - self._pieces.keys():
                 calls.hear()  # It has no reason to speak: a stream may be waiting for its reader.
-            if (hang := calls.hang(self._load.settings.timeout_s)) and not pipe.is_readable(0):
+            hang = calls.hang(self._load.settings.timeout_s, by_row=bool(self.loaded.places))
+            if hang and not pipe.is_readable(0):
                 raise hang
 
     def _on_message(self, pipe: Pipe, calls: OpenCalls, message: Message, body: memoryview) -> None:
@@ -196,6 +201,12 @@ class Replica:
                 for work in filter(None, map(self._held.get, message.tickets)):
                     if not message.is_prepare:
                         work.begin()
+            case protocol.AllBegun(ticket):
+                if held := self._held.get(ticket):
+                    held.on_all_begun()
+            case protocol.Ask(rows):
+                calls.is_held_back = True
+                Essential(self._grant, pipe, calls, rows).start()
             case Ended(number):
                 calls.end(number)
                 self._on_ran(message)
@@ -233,6 +244,12 @@ class Replica:
                     self._state.notify_all()
                 self._on_change()
 
+    def _grant(self, pipe: Pipe, calls: OpenCalls, rows: int) -> None:
+        self._await_turn(rows)
+        calls.hear()
+        calls.is_held_back = False
+        _tell(pipe, protocol.Grant())
+
     def _log(self, traceback: str) -> None:
         logger.error("Model %r raised an exception.\n%s", self._load.model, traceback)
 
@@ -247,7 +264,7 @@ class Replica:
         self, process: subprocess.Popen[bytes], calls: OpenCalls, crash: Crash | None
     ) -> None:
         with self._state:
-            was_ready, self._pipe = self.is_ready, None
+            was_ready, self._pipe, self.waiting = self.is_ready, None, None
             outcomes, self._outcomes = self._outcomes, {}
         self._on_change()
         with suppress(subprocess.TimeoutExpired):

@@ -1,9 +1,12 @@
 """Runs a model on its replicas: picks one for each request or chunk, and retries after a crash."""
 
 import itertools
+import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 
 from batchwell.config.split import CPU
 from batchwell.data.work import Lane
@@ -11,6 +14,7 @@ from batchwell.errors import BatchwellError
 from batchwell.runtime.protocol import Ended, Load, Run
 from batchwell.store import names
 from batchwell.store.cluster import UNMEASURED_S_PER_ROW
+from batchwell.store.rates import Rates
 from batchwell.store.registry import ServedModel
 from worker_config.models.crashes import Crash, CrashHistory
 from worker_config.models.meter import Meter
@@ -20,16 +24,17 @@ from worker_config.runner import CHUNKS_PER_REPLICA, Outputs, Prefetch, Runner, 
 
 class ReplicaSet(Runner):
     def __init__(
-        self, load: Load, variables: dict[str, str], on_change: Callable[[], None]
+        self, load: Load, variables: dict[str, str], on_change: Callable[[], None], rates: Rates
     ) -> None:
-        self._model, self._on_change = load.model, on_change
+        self._model, self._on_change, self._rates = load.model, on_change, rates
         self.settings, self.processes = load.settings, load.settings.replicas
         self._lock = threading.Lock()
         self._meter = Meter()
         self._output_bytes = 0.0
         self._tickets = itertools.count()
         self._replicas = [
-            Replica(load, variables, self._on_ran, on_change) for _ in range(self.processes)
+            Replica(load, variables, self._on_ran, on_change, self._await_turn)
+            for _ in range(self.processes)
         ]
         self._held_rows: dict[Lane, Counter[Replica]] = {lane: Counter() for lane in Lane}
 
@@ -40,9 +45,7 @@ class ReplicaSet(Runner):
                 self._held_rows[lane].total() for lane in (Lane.INTERACTIVE, Lane.BULK)
             )
             # A new request waits behind all the others, and one micro-batch of chunks.
-            wait_s = (
-                requests * (self._meter.seconds_per_row or UNMEASURED_S_PER_ROW) / self.processes
-            )
+            wait_s = requests * (self._seconds_per_row or UNMEASURED_S_PER_ROW) / self.processes
             wait_s += self._meter.micro_batch_s if chunks else 0.0
         ready = [replica.is_ready for replica in self._replicas]
         return Status(
@@ -106,6 +109,8 @@ class ReplicaSet(Runner):
             return ServedModel(
                 kind=loaded.kind or self.settings.kind,
                 stage=self._replicas[0].stage,
+                places=loaded.places,
+                waiting=next(filter(None, (replica.waiting for replica in self._replicas)), None),
                 sketch=loaded.sketch,
                 split=self.settings.split,
                 takes_pieces=True,
@@ -122,10 +127,24 @@ class ReplicaSet(Runner):
                 shared_rows=loaded.shared_rows,
                 prepare_s_per_row=self._meter.prepare_s_per_row,
                 output_bytes=self._output_bytes,
-                seconds_per_row=self._meter.seconds_per_row,
+                seconds_per_row=self._seconds_per_row,
                 rows_per_s=self._meter.rows_per_s,
                 **{name: self._meter.counts[name] for name in counted},  # type: ignore[arg-type]
             )
+
+    @property
+    def _seconds_per_row(self) -> float | None:
+        """Under a rate limit, no less than that allows."""
+        limit = self.settings.max_rows_per_s
+        return max(self._meter.seconds_per_row or 0, self.processes / limit if limit else 0) or None
+
+    def _await_turn(self, rows: int) -> None:
+        """Block until these rows may begin, under the limit that all workers share."""
+        seconds = rows / (self.settings.max_rows_per_s or math.inf)
+        # Only a worker that is stopping gives up on Redis. It then keeps to the limit alone.
+        with suppress(BatchwellError):
+            seconds = self._rates.reserve(self._model, seconds)
+        time.sleep(seconds)
 
     def _hold(self, replica: Replica, lane: Lane, rows: int) -> None:
         """Callers are told at once if it changes how long a request would wait."""
@@ -146,13 +165,13 @@ class ReplicaSet(Runner):
                 threads=threads,
                 deadline=work.deadline,
                 is_partial=work.is_partial,
-                is_careful=history.has_crashed,
+                is_careful=history.needs_care,
                 errors=history.errors,
             )
             try:
                 return replica.run(run, work)
             except Crash as crash:
-                history.add(crash, run.ticket)
+                history.add(crash, run.ticket, by_row=bool(replica.loaded.places))
 
     def _burden(self, replica: Replica, work: Work) -> tuple[bool, bool, int, int]:
         is_other = bool(work.pin and work.pin.revision != replica.loaded.revision)

@@ -188,7 +188,9 @@ class Host:
         if model.kind == settings.PIPELINE:
             return PipelineRunner(self._app, name, model)
         load = Load(name, model, self.device.torch_name, str(self.folder), self.settings.read_roots)
-        return self.replica_set(load, self.device.variables, self.changed.set)
+        return self.replica_set(
+            load, self.device.variables, self.changed.set, self._app.store.rates
+        )
 
     def _require_running(self) -> None:
         if self.state == "stopping":

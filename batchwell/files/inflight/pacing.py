@@ -13,6 +13,8 @@ _FIRST_ROWS, _GROWTH = 16, 16
 _STEP_S = 1.0
 _WINDOW_STEPS = sum(range(SECTIONS + 1))
 _PROBE_ROWS = 256
+# Where rows finish alone: the later sections must fill the places while the first's slowest runs.
+_STEP_ROWS_PER_PLACE = 4
 _STEP_BYTES_EACH, _MAX_STEP_BYTES = 2**24, 2**26
 
 
@@ -51,7 +53,9 @@ class Pacing:
         chunk = chunking.by_pace(cluster, self._model)
         step_bytes = min(_STEP_BYTES_EACH * replicas, _MAX_STEP_BYTES, redis_bytes / SECTIONS**3)
         step = max(chunk * replicas, min(replicas * _STEP_S / pace, chunking.MOST_ROWS))
-        step = min(step, step_bytes / self._row_bytes, self._trusted_rows * replicas)
+        step = min(step, self._trusted_rows * replicas)
+        step = max(step, cluster.places(self._model) * replicas * _STEP_ROWS_PER_PLACE)
+        step = min(step, step_bytes / self._row_bytes)
         step = max(int(min(step, (self._window or step * SECTIONS**2) / SECTIONS**2)), 1)
         chunk = max(min(chunk, step // replicas), 1)
         nbytes = int(SECTIONS * step_bytes)
