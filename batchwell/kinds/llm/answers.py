@@ -14,6 +14,8 @@ def checked(text: str, finish: Finish, asked: ChatParams) -> Any:
     if not (asked.choices or asked.schema is not None):
         return text
     if finish.finish_reason == "length":  # Even if it is valid so far: "12" may have been "123".
+        if (finish.completion_tokens or asked.max_new_tokens) < asked.max_new_tokens:
+            raise bad_answer("was cut off by the end of the model's context", text)
         raise bad_answer(f"was cut off, with max_new_tokens = {asked.max_new_tokens}", text)
     if asked.choices:
         if text not in asked.choices:

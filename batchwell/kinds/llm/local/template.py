@@ -1,0 +1,116 @@
+"""Turns messages into tokens with the model's chat template. Their content is only ever text."""
+
+import json
+import re
+import secrets
+from collections.abc import Collection
+from functools import cached_property
+from typing import Any
+
+import jinja2
+from tokenizers import AddedToken, Tokenizer
+
+from batchwell.errors import InputError, ModelLoadError
+from batchwell.kinds.llm.backend import Message
+
+# Real text has 3 to 5 characters a token. A row beyond this is refused without being tokenized.
+_MOST_CHARACTERS_A_TOKEN = 32
+
+
+class Template:
+    def __init__(self, tokenizer: Any, ends: Collection[int]) -> None:
+        if not tokenizer.chat_template:
+            raise ModelLoadError(
+                "It has no chat template, so it is not an instruct model. Use its instruct "
+                'version, or kind = "generate" to have it continue texts.'
+            )
+        self._wrapper, self._rust = tokenizer, tokenizer.backend_tokenizer
+        self._added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
+        source = tokenizer.get_chat_template()
+        self._controls = {
+            id for id, token in self._added.items() if id in ends or _is_control(token, source)
+        }
+        self._secret = secrets.token_hex(16)
+
+    def size(self, messages: list[Message], context: int) -> int:
+        """About how many characters the prompt has. It raises if they clearly cannot fit."""
+        characters = sum(len(message.content) for message in messages)
+        if characters > context * _MOST_CHARACTERS_A_TOKEN or len(messages) > context:
+            raise InputError(
+                f"The prompt has {characters:,} characters in {len(messages):,} "
+                f"message{'s' * (len(messages) > 1)}, and the model's context holds "
+                f"{context:,} tokens."
+            )
+        return characters + _MOST_CHARACTERS_A_TOKEN * len(messages)
+
+    def encode(self, messages: list[Message]) -> list[int]:
+        contents = [message.content for message in messages]
+        alone = self._rust.encode_batch(contents, add_special_tokens=False)
+        if all(self._controls.isdisjoint(each.ids) for each in alone):
+            return _ids(self._rust, self._render(messages, contents))
+        return self._encode_escaped(messages, alone)
+
+    def _render(self, messages: list[Message], contents: list[str]) -> str:
+        turns = [
+            {"role": message.role, "content": content}
+            for message, content in zip(messages, contents, strict=True)
+        ]
+        try:
+            return self._wrapper.apply_chat_template(
+                turns, add_generation_prompt=True, tokenize=False
+            )
+        except jinja2.TemplateError as error:
+            raise InputError(f"The model's chat template refuses these messages: {error}") from None
+
+    def _encode_escaped(self, messages: list[Message], alone: list[Any]) -> list[int]:
+        """The content's control tokens are hidden while the template's own get secret names."""
+        hidden: list[str] = []
+        contents = []
+        for message, encoding in zip(messages, alone, strict=True):
+            parts, done = [], 0
+            for id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                if id in self._controls:
+                    parts += message.content[done:start], f"({self._secret}:{len(hidden)})"
+                    hidden.append(message.content[max(start, done) : end])
+                    done = end
+            contents.append("".join(parts) + message.content[done:])
+        ids = {self._added[id].content: id for id in self._controls}
+        controls = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+        text = re.sub(
+            rf"\({self._secret}:(\d+)\)|{controls}",
+            lambda found: hidden[int(found[1])] if found[1] else self._name(ids[found[0]]),
+            self._render(messages, contents),
+        )
+        renamed, original = self._renamed
+        return [each for id in _ids(renamed, text) for each in original.get(id, [id])]
+
+    def _name(self, id: int) -> str:
+        return f"[{self._secret}:{id}]"
+
+    @cached_property
+    def _renamed(self) -> tuple[Tokenizer, dict[int, list[int]]]:
+        """A tokenizer that knows control tokens only by secret names, and what its ids mean."""
+        described = json.loads(self._rust.to_str()) | {"added_tokens": []}
+        renamed, original = Tokenizer.from_str(json.dumps(described)), {}
+        for id, token in self._added.items():
+            name = self._name(id) if id in self._controls else token.content
+            if id in self._controls and renamed.token_to_id(token.content) == id:
+                # The vocabulary proper has it too, and may reach it by merges.
+                original[id] = [
+                    piece.id for each in token.content for piece in renamed.model.tokenize(each)
+                ]
+            flags = {key: getattr(token, key) for key in ("lstrip", "rstrip", "normalized")}
+            renamed.add_tokens([AddedToken(name, **flags)])
+            original[renamed.token_to_id(name)] = [id]
+        return renamed, original
+
+
+def _is_control(token: AddedToken, template: str) -> bool:
+    """Models also add tokens for ordinary text, such as runs of spaces and HTML tags."""
+    is_markup = token.content.startswith(("<", "[")) and token.content in template
+    return token.special or is_markup or token.content.startswith(("<|", "<\uff5c"))
+
+
+def _ids(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The batch form lets other threads run meanwhile."""
+    return tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
