@@ -7,7 +7,7 @@ and tiles of about one shape form a batch, which is one call of torch's kernel.
 
 import math
 from collections.abc import Callable, Iterator
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -164,6 +164,10 @@ def _cost(queries: int, pages: int) -> int:
     return pages * (_READ + queries)
 
 
+def _are_equal(pair: tuple[int, int]) -> bool:
+    return pair[0] == pair[1]
+
+
 def _tiles(spans: list[Span], may_share: bool) -> list[_Tile]:
     """A row joins a tile if reading their prefix once saves more than the masked scores cost."""
     tiles: list[_Tile] = []
@@ -171,7 +175,7 @@ def _tiles(spans: list[Span], may_share: bool) -> list[_Tile]:
         _, new, blocks = spans[row]
         if tiles and may_share:
             last = tiles[-1]
-            shared = list(commonprefix([last.shared, blocks]))
+            shared = [a for a, _ in takewhile(_are_equal, zip(last.shared, blocks, strict=False))]
             unshared = (len(last.shared) - len(shared)) * (len(last.rows) - 1)
             pages = last.pages + unshared + len(blocks) - len(shared)
             if _cost(last.queries + new, pages) < _cost(*last[2:]) + _cost(new, len(blocks)):
