@@ -1,6 +1,6 @@
 """python -m benchmarks.libraries TEXTS.jsonl [KIND ...]: a worker against transformers' best.
 
-The library runs in process, at the batch size at which it was fastest.
+The library runs in process, at the batch size at which it was fastest. Both are at fp32.
 """
 
 import io
@@ -88,7 +88,8 @@ def best_batch_size(match: Match) -> int:
 def measure(kind: str, texts: list[str], rounds: int) -> bench.Lines:
     match, found = KINDS[kind](texts), {}
     size = best_batch_size(match)
-    with bench.serving(f'kind = "{kind}"\nsource = "{match.source}"\n{match.settings}') as service:
+    model = f'kind = "{kind}"\nsource = "{match.source}"\nprecision = "fp32"\n{match.settings}'
+    with bench.serving(model) as service:
         ways: dict[str, Callable[[Any], Any]] = {
             "Batchwell": service.client.infer,
             "library": partial(match.theirs, batch_size=size),

@@ -1,6 +1,7 @@
 """One row raises, crashes or hangs the predictor, and nobody else suffers."""
 
 import os
+import re
 import signal
 
 import numpy as np
@@ -132,7 +133,7 @@ def test_a_worker_whose_model_will_not_load_again_exits_and_gives_its_work_back(
     site.write("unloadable", "")
     psutil.Process(worker.pid).children()[0].kill()
     assert worker.wait(80) == 1
-    assert "CRITICAL/MainProcess] Model 'slow' failed to load" in worker.log()
+    assert re.search(r"CRITICAL/\S+ Model 'slow' failed to load", worker.log())
     (site.folder / "unloadable").unlink()
     gate.open()
     site.worker("gpu1")

@@ -200,10 +200,8 @@ def test_a_job_keeps_its_version_through_a_reload(up):
 
 
 def test_workers_share_a_limit_on_rows_a_second(site):
-    models = "".join(
-        f'[models.{name}]\npredictor = "row_predictors:{name}"\nmax_rows_per_s = 20\nchunk_rows = 5\n'
-        for name in ("Rows", "Stamps")
-    )
+    model = '[models.{0}]\npredictor = "row_predictors:{0}"\nmax_rows_per_s = 20\nchunk_rows = 5\n'
+    models = model.format("Rows") + model.format("Stamps")
     workers = configured(site, models).workers("gpu0", "gpu1")
     jobs = [site.client.submit(list(range(60)), name) for name in ("Rows", "Stamps")]
     for job in jobs:
