@@ -56,7 +56,7 @@ class Batcher:
             self._build(sizes)
             self._check()
         except Exception as error:
-            if is_out_of_memory(error):
+            if isinstance(error, ModelLoadError) or is_out_of_memory(error):
                 raise
             raise ModelLoadError(
                 f"Continuous batching in process cannot run {type(model).__name__} ({error}). "
@@ -70,6 +70,8 @@ class Batcher:
         (_, heads, _, size), *_ = shapes[0][0]
         token_bytes = 2 * len(shapes) * heads * size * model.dtype.itemsize
         blocks = min(sizes.cache_tokens, sizes.cache_bytes // token_bytes) // sizes.page
+        if blocks < 2:
+            raise ModelLoadError("Its weights leave too little memory for a KV cache.")
         self.context = min(sizes.context, blocks * sizes.page)
         """The most tokens that a row's prompt and answer may have."""
         options = transformers.ContinuousBatchingConfig(
