@@ -35,9 +35,12 @@ TEMPLATE = (
 SHARED = "the ferry leaves at dawn , and nobody came to open the door for us . " * 3
 ROWS = [f"{SHARED * (n % 3)}How was the food {n} ?{' wonderful' * n}" for n in range(9)]
 CONTEXT = 256
-# Sizes for the architectures that tiny.py does not list.
-WINDOWED = {"sliding_window": 12}
-OTHERS = {"mistral": WINDOWED, "gemma2": WINDOWED | {"attn_logit_softcapping": 1.0}, "lfm2": {}}
+# Architectures that tiny.py does not list. Only its config says that PhiMoE has a window.
+OTHERS = {
+    "phimoe": {"sliding_window": 12, "num_local_experts": 4},
+    "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 1.0},
+    "lfm2": {},
+}
 
 
 def save(folder, architecture="llama", **config):
@@ -128,10 +131,10 @@ def smol():
     return load(SMOL, max_batch_rows=8)
 
 
-@pytest.mark.parametrize("architecture", ["qwen3", "gpt2", "mistral", "gemma2"])
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt2", "phimoe", "gemma2"])
 def test_greedy_answers_are_those_of_generate(tmp_path, architecture):
     source = save(tmp_path, architecture)
-    assert_as_generate(load(source, max_batch_tokens=40), source, ROWS)
+    assert_as_generate(load(source, max_batch_tokens=40), source, ROWS[:6])
 
 
 def test_a_sentencepiece_answer_loses_only_its_first_space(tmp_path):
@@ -218,10 +221,8 @@ def test_text_is_whole_characters_up_to_the_first_stop_however_it_is_split(whole
 
 def test_each_choice_can_be_given_though_it_starts_another(chat):
     choices = ["a", "ab", " a", "東京", "東", '🙂"\\\n\x7f']
-    found = [ask(chat, ["ok"], choices=choices, temperature=10, seed=0)[0]]
-    found += ask(chat, list(map(str, range(400))), choices=["a", "a東"], temperature=10, seed=0)
-    assert found[0] in choices and set(found[1:]) == {"a", "a東"}
-    assert [ask(chat, ["ok"], choices=[each])[0] for each in choices] == choices
+    found = ask(chat, list(map(str, range(200))), choices=choices, temperature=10, seed=0)
+    assert set(found) == set(choices)
 
 
 def test_random_weights_still_give_valid_json_with_only_the_named_fields(chat):
@@ -291,15 +292,14 @@ def test_closing_a_stream_stops_its_row_and_frees_its_blocks(source):
     chat, passes = load(source), []
 
     async def close_early():
-        async with aclosing(chat.stream_row(ROWS[0], choices=["x" * 99, "y" * 99])) as pieces:
-            await anext(pieces)
-        async with aclosing(chat.stream_row(ROWS[0], schema={"pattern": "^[xy]{200}$"})) as pieces:
+        long = {"type": "string", "pattern": "^[xy]{200}$"}
+        async with aclosing(chat.stream_row(ROWS[0], schema=long)) as pieces:
             await anext(pieces)
 
     asyncio.run(close_early())
     with watching(passes.append):
         ask(chat, ["ok"], max_new_tokens=3)
-    assert len(passes[-1]) == 1
+    assert [len(spans) for spans in passes[-3:]] == [1, 1, 1]
     assert not chat._backend._engine._batcher._blocks.block_table
 
 

@@ -55,7 +55,7 @@ class Chat(Kind[ChatParams]):
     async def _answer(
         self, row: Any, asked: ChatParams, is_stream: bool
     ) -> AsyncGenerator[Any, None]:
-        texts = []
+        texts: list[str] = []
         async with aclosing(
             self._backend.complete(_messages(row, asked), asked, is_stream)
         ) as made:

@@ -8,6 +8,7 @@ and tiles of about one shape form a batch, which is one call of torch's kernel.
 import math
 from collections.abc import Callable, Iterator
 from itertools import takewhile
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,16 +58,19 @@ class Step:
     """What all layers of one forward pass share.
 
     `cache` is (blocks, layers, 2, page, heads, head size), and its block 0 is all zeros.
+    `windows` has the layers that see only so many tokens.
     """
 
     def __init__(
         self,
         cache: Tensor,
         spans: list[Span],
+        windows: dict[int, int],
         may_share: bool = True,
         between_layers: Callable[[], None] = lambda: None,
     ) -> None:
         self._cache, self._spans, self._between_layers = cache, spans, between_layers
+        self._windows = windows
         self._stride, self._page = 2 * cache.shape[1], cache.shape[3]
         self._firsts = np.cumsum([0, *(span.new for span in spans)]).tolist()
         self._masks: dict[int | None, list[Tensor]] = {}
@@ -96,7 +100,7 @@ class Step:
         # The query heads that share a key head are treated as more queries of that one head.
         by_token = query.transpose(0, 1).index_select(0, self._queries)
         queries = by_token.unflatten(1, (heads, group)).transpose(1, 2).flatten(0, 1)
-        masks = self._masks_for(options.get("sliding_window"), group)
+        masks = self._masks_for(self._windows.get(layer), group)
         parts = queries.split([len(mask) * mask.shape[2] for mask in masks])
         found = []
         for batch, mask, part in zip(self._batches, masks, parts, strict=True):
@@ -193,6 +197,22 @@ def _kernel(
         scores = (query @ key.mT * (scale / cap)).tanh_() * cap + mask
         return scores.softmax(-1, dtype=torch.float32).to(value.dtype) @ value
     return scaled_dot_product_attention(query, key, value, mask, scale=scale)
+
+
+def shapes(model: Any) -> dict[int, list[tuple[torch.Size, torch.dtype, torch.device]]]:
+    """Each layer's keys and values, from a pass over one token."""
+    found = {}
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, _: Any) -> Tensor:
+        found[layer] = [(each[None].shape, each.dtype, each.device) for each in (key, value)]
+        return query.new_zeros(1, len(query), value.shape[-1])
+
+    zero = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+    if model.config._attn_implementation == NAME:
+        model(input_ids=zero, use_cache=False, step=SimpleNamespace(attend=attend))
+    if not found:
+        raise NotImplementedError("its attention cannot be replaced")
+    return found
 
 
 def _attention(

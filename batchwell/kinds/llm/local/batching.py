@@ -5,6 +5,7 @@ full. These are not its public names, so only this file uses them, and pyproject
 version. Its manager is not used: that cannot constrain a row, nor serve a live row in mid-step.
 """
 
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -50,11 +51,15 @@ class Pass(NamedTuple):
 
 
 class Batcher:
+    @torch.inference_mode()
     def __init__(self, model: Any, sizes: Sizes) -> None:
         self._model = model
         try:
+            probe = torch.arange(10, 12 + sizes.page, device=model.device)
+            exact = model(input_ids=probe[None], use_cache=False).logits[0, -1].float()
+            model.set_attn_implementation(attention.NAME)
             self._build(sizes)
-            self._check()
+            self._check(probe, exact)
         except Exception as error:
             if isinstance(error, ModelLoadError) or is_out_of_memory(error):
                 raise
@@ -64,10 +69,13 @@ class Batcher:
             ) from error
 
     def _build(self, sizes: Sizes) -> None:
-        model = self._model
-        paged.group_layers_by_attn_type(model.config.get_text_config())  # Refuses recurrent layers.
-        shapes = paged.hook_cached_tensor_meta(model, num_tokens=2)
-        (_, heads, _, size), *_ = shapes[0][0]
+        model, config = self._model, self._model.config.get_text_config()
+        # As in transformers' own cache, the config says which layers have a window. It raises for
+        # layers that keep a state, or whose attention is of another kind.
+        sliding = paged.group_layers_by_attn_type(config).get("sliding_attention", ())
+        self._windows = dict.fromkeys(sliding, getattr(config, "sliding_window", 0))
+        shapes = attention.shapes(model)
+        _, heads, _, size = shapes[0][0][0]
         token_bytes = 2 * len(shapes) * heads * size * model.dtype.itemsize
         blocks = min(sizes.cache_tokens, sizes.cache_bytes // token_bytes) // sizes.page
         if blocks < 2:
@@ -85,9 +93,7 @@ class Batcher:
             seed=0,
         )
         # To the cache every layer has full attention, as it shares no prefix of a sliding one.
-        layers = transformers.PreTrainedConfig(
-            num_hidden_layers=model.config.get_text_config().num_hidden_layers
-        )
+        layers = transformers.PreTrainedConfig(num_hidden_layers=len(shapes))
         self._cache = paged.PagedAttentionCache(layers, options, model.device, shapes, model.dtype)
         (self._blocks,) = self._cache.cache_allocators.values()
         self._kv = self._blocks.cache_tensor.view(-1, len(shapes), 2, sizes.page, heads, size)
@@ -114,14 +120,10 @@ class Batcher:
             for _ in range(2)
         )
 
-    @torch.inference_mode()
-    def _check(self) -> None:
+    def _check(self, ids: Tensor, exact: Tensor) -> None:
         """A row that follows another and takes two passes must get the model's own logits."""
-        page = self._kv.shape[3]
-        places = torch.arange(page + 2, device=self._model.device)
-        ids, start = places + 10, places[:page]
-        exact = self._model(input_ids=ids[None], use_cache=False).logits[0, -1].float()
-        self._model.set_attn_implementation(attention.NAME)
+        page, places = self._kv.shape[3], torch.arange(len(ids), device=ids.device)
+        start = places[:page]
         both = [Span(0, page, [1]), Span(0, page, [2])]
         self._forward(torch.cat([start + 50, ids[:page]]), start.repeat(2), places[:1], both)
         found = self._forward(ids[page:], places[page:], places[1:2], [Span(page, 2, [2, 1])])
@@ -186,7 +188,7 @@ class Batcher:
             position_ids=places[None].long(),
             use_cache=False,
             logits_to_keep=last.long(),
-            step=attention.Step(self._kv, spans, **options),
+            step=attention.Step(self._kv, spans, windows=self._windows, **options),
         )
         return found.logits[0].float()
 
@@ -212,7 +214,7 @@ class _LiveFirst(Scheduler):
             if self.live:
                 first = [row for row in rows if row.generated_tokens or row.request_id in self.live]
                 needed = sum(len(row.remaining_prefill_tokens) or 1 for row in first)
-                token_budget = min(token_budget, needed + int(token_budget * _BESIDE_LIVE))
+                token_budget = min(token_budget, needed + math.ceil(token_budget * _BESIDE_LIVE))
         else:
             rows = [self.waiting_requests[id] for id in self.only]
         started: set[str] = set()

@@ -1,6 +1,7 @@
 """Compiles `choices` or a `schema` into a matcher, which says what tokens may come next."""
 
 import json
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -43,7 +44,10 @@ class Constraints:
             texts = " | ".join(quoted).replace("\x7f", r"\u007f")
             what, grammar = "choices", f"start: CHOICE\nCHOICE: {texts}"
         else:
-            schema = json.dumps(_closed(json.loads(constraint)))
+            schema = constraint
+            # Old drafts give these keywords other types. llguidance then says what it cannot take.
+            with suppress(TypeError, AttributeError):
+                schema = json.dumps(_closed(json.loads(constraint)))
             try:
                 what, grammar = "schema", LLMatcher.grammar_from_json_schema(schema, None, _JSON)
             except ValueError as error:

@@ -2,7 +2,9 @@
 
 import gc
 import os
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -60,7 +62,7 @@ def sizes(model: Any, settings: ModelSettings) -> Sizes:
         memory = _OF_CARD * torch.cuda.mem_get_info(model.device)[0]
         rows, step_tokens, row_tokens, page = 256, 2048, 2048, 16
     else:
-        memory = _OF_HOST * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = _OF_HOST * _host_memory()
         rows, step_tokens, row_tokens, page = 64, 512, 384, 8
     rows, context = settings.max_batch_rows or rows, _context(model)
     return Sizes(
@@ -71,6 +73,14 @@ def sizes(model: Any, settings: ModelSettings) -> Sizes:
         cache_tokens=max(rows * row_tokens, context + page),
         cache_bytes=int(memory),
     )
+
+
+def _host_memory() -> int:
+    """The machine's, or its container's limit."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # With no limit, the file is missing or says "max".
+        return min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
 
 
 def _context(model: Any) -> int:

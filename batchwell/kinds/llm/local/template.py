@@ -67,7 +67,8 @@ class Template:
         hidden: list[str] = []
         contents = []
         for message, encoding in zip(messages, alone, strict=True):
-            parts, done = [], 0
+            parts: list[str] = []
+            done = 0
             for id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
                 if id in self._controls:
                     parts += message.content[done:start], f"({self._secret}:{len(hidden)})"
@@ -91,7 +92,8 @@ class Template:
     def _renamed(self) -> tuple[Tokenizer, dict[int, list[int]]]:
         """A tokenizer that knows control tokens only by secret names, and what its ids mean."""
         described = json.loads(self._rust.to_str()) | {"added_tokens": []}
-        renamed, original = Tokenizer.from_str(json.dumps(described)), {}
+        renamed: Any = Tokenizer.from_str(json.dumps(described))
+        original = {}
         for id, token in self._added.items():
             name = self._name(id) if id in self._controls else token.content
             if id in self._controls and renamed.token_to_id(token.content) == id:
