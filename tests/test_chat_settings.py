@@ -52,6 +52,7 @@ def test_a_server_or_a_gguf_file_means_chat(table, engine, files):
         (VLLM | {"precision": "int8"}, "int8 is only for"),
         (VLLM | {"predictor": "my:Own"}, "engine does not go with a predictor"),
         (GGUF | {"precision": "fp16"}, "precision does not go with llama.cpp"),
+        (VLLM | GGUF, "runs in llama.cpp"),
         (GGUF | {"kind": "generate"}, 'runs as kind "chat"'),
     ],
 )

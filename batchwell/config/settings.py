@@ -108,11 +108,13 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
         if self.url is None and servers.is_gguf(self.source):
             if self.kind not in (None, "chat"):
                 raise ValueError(f'a GGUF file runs as kind "chat", and not as {self.kind!r}')
-            force_setattr(self, "engine", self.engine or "llama.cpp")
+            if self.engine not in (None, "llama.cpp"):
+                raise ValueError(f"a GGUF file runs in llama.cpp, and not in {self.engine}")
+            force_setattr(self, "engine", "llama.cpp")
         if self.kind is None and (self.engine or self.url is not None):
             force_setattr(self, "kind", "chat")
         given = msgspec.structs.asdict(self)
-        unset = (None, False, [], "auto")
+        unset: tuple[object, ...] = (None, False, [], "auto")
         servers.require_consistent(
             {k: v for k, v in given.items() if v not in unset and (k, v) != ("replicas", 1)}
         )

@@ -1,0 +1,134 @@
+"""`engine =`: the predictor starts a server on its device, and is that server's only client."""
+
+import asyncio
+import hashlib
+import http.client
+import json
+import os
+import secrets
+import socket
+import tempfile
+import weakref
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from batchwell.errors import ModelLoadError, PredictorError
+from batchwell.kinds.kind import Kind
+from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Message
+from batchwell.kinds.llm.engines import process
+from batchwell.kinds.llm.engines.engine import MODEL, Engine
+from batchwell.kinds.llm.engines.llama_cpp import LlamaCpp
+from batchwell.kinds.llm.engines.torch_engines import Sglang, Vllm
+from batchwell.kinds.llm.remote import api, faults, special_tokens
+from batchwell.kinds.llm.remote.retries import Retries
+from batchwell.system import stages
+
+_ENGINES: dict[str, type[Engine]] = {"llama.cpp": LlamaCpp, "vllm": Vllm, "sglang": Sglang}
+_LOOPBACK = "127.0.0.1"
+_GET_S = 30.0
+_EXIT_S = 5.0
+
+
+def start(kind: Kind[Any], device: str) -> Backend:
+    name, extra = str(kind.settings.engine), kind.settings.engine_args
+    _refuse_reserved(extra, _ENGINES[name].reserved)
+    program = process.find(_ENGINES[name].program, _ENGINES[name].install)
+    (path,) = kind.fetch()
+    engine = _ENGINES[name](kind.settings, path.absolute(), device)
+    stages.announce(f"starting {name}")
+    with socket.create_server((_LOOPBACK, 0)) as probe:
+        port, key = probe.getsockname()[1], secrets.token_hex(24)
+    with tempfile.TemporaryDirectory(prefix="batchwell-") as private:
+        arguments, variables = engine.launch(key, Path(private))
+        command = [program, *arguments, *extra, "--host", _LOOPBACK, "--port", str(port)]
+        server = process.EngineProcess(name, command, _environment(device) | variables, key)
+        server.wait_until(partial(_is_ready, engine, port, key))
+    digest = "-" + hashlib.sha256(json.dumps(extra).encode()).hexdigest()[:12] if extra else ""
+    client = api.Api(f"http://{_LOOPBACK}:{port}", key, timeout_s=None, use_proxy=False)
+    return Served(engine, server, client, f"{kind.revision}+{name}{digest}")
+
+
+class Served:
+    """A request has no time limit of its own: the runtime's `timeout_s` finds a hang."""
+
+    def __init__(
+        self, engine: Engine, server: process.EngineProcess, client: api.Api, revision: str
+    ) -> None:
+        self._engine, self._server, self._api = engine, server, client
+        self._retries = Retries(self._probe, engine.settings.timeout_s)
+        self.revision: str | None = revision
+        self.precision = engine.precision
+        self.places, self.spare_places = engine.places, engine.spare_places
+        weakref.finalize(self, server.stop)
+
+    def check(self, asked: ChatParams) -> None:
+        """An engine judges a schema only with a row."""
+
+    def complete(
+        self, messages: list[Message], asked: ChatParams, is_stream: bool
+    ) -> AsyncGenerator[str | Finish, None]:
+        messages = special_tokens.defused(messages, self._engine.special_tokens)
+        return self._retries.answer(partial(self._send, messages, asked), asked, is_stream)
+
+    async def _send(
+        self, messages: list[Message], asked: ChatParams, streams: bool
+    ) -> AsyncGenerator[str | Finish, None]:
+        if self._server.ended.is_set():
+            raise PredictorError(self._server.epitaph)
+        body = api.request(MODEL, messages, asked) | self._engine.fields(asked)
+        try:
+            path, body = await self._engine.route(self._api, body)
+            async with aclosing(self._api.complete(path, body, streams)) as pieces:
+                async for piece in pieces:
+                    yield piece
+        except faults.RefusedError as error:
+            raise faults.RefusedError(f"{error}{self._engine.advice(str(error))}") from None
+
+    async def _probe(self) -> None:
+        """An engine is never away. If it fails a trivial request it is broken, and is replaced."""
+        hello = [Message("user", "Say OK.")]
+        try:
+            async with asyncio.timeout(self._engine.settings.timeout_s):
+                async for _ in self._send(hello, ChatParams(max_new_tokens=1), streams=False):
+                    pass
+        except (PredictorError, TimeoutError):
+            # It may be on its way out, and its own exit status tells more.
+            await asyncio.to_thread(self._server.ended.wait, _EXIT_S)
+            self._server.kill()
+            await asyncio.to_thread(self._server.ended.wait)
+
+
+def _refuse_reserved(arguments: list[str], reserved: dict[str, str]) -> None:
+    given = {each.partition("=")[0].replace("_", "-") for each in arguments}
+    for flags, reason in reserved.items():
+        for flag in given.intersection(flags.split()):
+            raise ModelLoadError(f"Its engine_args cannot hold {flag}: {reason}.")
+
+
+def _environment(device: str) -> dict[str, str]:
+    """llama.cpp also takes flags from LLAMA_ARG_ variables, which no revision would show."""
+    found = {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+    if index := int(device.partition(":")[2] or 0):  # A worker shows a predictor only its own card.
+        visible = found.get("CUDA_VISIBLE_DEVICES")
+        found["CUDA_VISIBLE_DEVICES"] = visible.split(",")[index] if visible else str(index)
+    return found
+
+
+def _is_ready(engine: Engine, port: int, key: str) -> bool:
+    def get(path: str) -> Any:
+        with closing(http.client.HTTPConnection(_LOOPBACK, port, _GET_S)) as connection:
+            connection.request("GET", path, headers={"Authorization": f"Bearer {key}"})
+            reply = connection.getresponse()
+            if reply.status != 200:
+                raise ConnectionError
+            return json.loads(reply.read() or "{}")
+
+    try:
+        get("/health")
+        engine.inspect(get)  # Another program may have taken the port, but not the key.
+    except (OSError, ValueError, http.client.HTTPException):
+        return False
+    return True

@@ -1,0 +1,104 @@
+"""llama.cpp's `llama-server`, which runs a GGUF file."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from batchwell.config.settings import ModelSettings
+from batchwell.errors import ModelLoadError
+from batchwell.kinds.llm.backend import ChatParams
+from batchwell.kinds.llm.engines import gguf_header
+from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch, choices_grammar
+from batchwell.kinds.llm.remote import api, special_tokens
+from batchwell.weights import detection
+
+_CPU_SLOTS, _GPU_SLOTS = 8, 16
+# llama.cpp takes the memory for every slot's whole context when it starts.
+_SLOT_TOKENS = 4096
+_PRECISIONS = {None: None, 0: "fp32", 1: "fp16", 32: "bf16"}
+_UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
+
+
+class LlamaCpp(Engine):
+    program = "llama-server"
+    install = "conda install -c conda-forge llama.cpp"
+    reserved: ClassVar = Engine.reserved | {
+        "--api-key-file --api-prefix --ssl-key-file": "the engine is private to its predictor",
+        "-m -mu --model-url -hf -hfr --hf-repo -hff --hf-file": "set source",
+        "-np --parallel": "set max_batch_rows",
+        "--context-shift": "it would drop a part of a prompt in silence",
+    }
+
+    def __init__(self, settings: ModelSettings, path: Path, device: str) -> None:
+        super().__init__(settings, path, device)
+        if not path.is_file():
+            raise ModelLoadError(f"llama.cpp runs only GGUF files. {detection.NAMING_GGUF}")
+        header = gguf_header.metadata(path)
+        template = header.get("tokenizer.chat_template", "")
+        flags = {each.replace("_", "-") for each in settings.engine_args}
+        if not (template or flags & {"--chat-template", "--chat-template-file"}):
+            raise ModelLoadError(  # llama.cpp would guess one.
+                "Its GGUF file has no chat template, so it may not be an instruct model. If it "
+                "is one, give --chat-template-file in engine_args."
+            )
+        tokens, types = (
+            header.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type")
+        )
+        added = (
+            (token, type != _USER_DEFINED)
+            for token, type in zip(tokens, types, strict=False)
+            if type in (_UNKNOWN, _CONTROL, _USER_DEFINED)
+        )
+        self.special_tokens = special_tokens.of_model(added, template)
+        self.precision = _PRECISIONS.get(header.get("general.file_type"), "quantized")
+        self.places = settings.max_batch_rows or (_CPU_SLOTS if device == "cpu" else _GPU_SLOTS)
+        self.spare_places = 0
+        trained = header.get(f"{header.get('general.architecture')}.context_length", _SLOT_TOKENS)
+        self._context = min(trained, _SLOT_TOKENS)
+
+    def launch(self, key: str, private: Path) -> Launch:
+        arguments = [
+            *("--model", str(self.path), "--alias", MODEL, "--no-webui"),
+            *("--parallel", str(self.places), "--ctx-size", str(self.places * self._context)),
+            "--no-mmap",  # Mapped weights would change if a new version overwrote the file.
+            "--no-prefill-assistant",  # As in the other forms, the answer is always a new turn.
+            *("--cache-ram", "1024"),  # By default, 8 GiB fill with prompts that never return.
+        ]
+        if self.device == "cpu":
+            arguments += ["--device", "none", "--threads", _threads()]
+        return Launch(arguments, {"LLAMA_API_KEY": key})
+
+    def inspect(self, get: Callable[[str], Any]) -> None:
+        self._context = get("/props")["default_generation_settings"]["n_ctx"]
+
+    def fields(self, asked: ChatParams) -> dict[str, Any]:
+        # In transformers' order. Naming them leaves out min_p and the penalties.
+        fields: dict[str, Any] = {"samplers": ["temperature", "top_k", "top_p"], "mirostat": 0}
+        fields["top_k"] = asked.top_k or 0
+        if asked.choices:
+            fields["grammar"] = choices_grammar(asked.choices)
+        elif asked.schema is not None:
+            fields["json_schema"] = asked.schema
+        return fields
+
+    async def route(self, server: api.Api, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        """Its chat route parses the answer for tools and thoughts, and fails on some texts."""
+        rest = dict(body)
+        prompt = (await server.post("/apply-template", {"messages": rest.pop("messages")}))[
+            "prompt"
+        ]
+        return "/v1/completions", rest | {"prompt": prompt}
+
+    def advice(self, refusal: str) -> str:
+        if "context size" not in refusal:
+            return ""
+        return (
+            f" Its {self.places} rows in flight share the --ctx-size in engine_args, which is "
+            f"now {self.places * self._context}."
+        )
+
+
+def _threads() -> str:
+    """llama.cpp would count cores that this process may not use, and its threads spin."""
+    return os.environ.get("OMP_NUM_THREADS") or str(len(os.sched_getaffinity(0)))

@@ -1,0 +1,126 @@
+"""`url =`: the model is on a server that someone else runs."""
+
+import asyncio
+import hashlib
+import logging
+import os
+import re
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+
+from batchwell.config.settings import ModelSettings
+from batchwell.errors import ModelLoadError
+from batchwell.kinds.kind import Kind
+from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Message
+from batchwell.kinds.llm.remote import api, faults, response_format, special_tokens
+from batchwell.kinds.llm.remote.retries import Retries
+
+logger = logging.getLogger("batchwell")
+
+_PLACES, _SPARE_PLACES = 36, 4
+_GREETING_S = 10.0
+# A request gives up before the runtime would take its row for a hang, so that it can be retried.
+_SHARE_OF_TIMEOUT = 0.8
+
+
+def start(kind: Kind[Any], device: str) -> Backend:
+    settings = kind.settings
+    with ThreadPoolExecutor(1) as thread:  # This thread may have a running loop, as in a notebook.
+        thread.submit(asyncio.run, _greet(settings)).result()
+    kind.example = None  # Warming up would cost money, and would wait for a server that is away.
+    return Remote(settings, settings.timeout_s * _SHARE_OF_TIMEOUT)
+
+
+async def _greet(settings: ModelSettings) -> None:
+    """Wrong settings fail the load. A server that is away does not, as rows will wait for it."""
+    remote = Remote(settings, _GREETING_S)
+    try:
+        async with asyncio.timeout(_GREETING_S):
+            await remote.probe()
+    except (faults.MisconfiguredError, faults.RefusedError, faults.GarbledError) as error:
+        raise ModelLoadError(f"Asking {settings.url} for {settings.source!r}: {error}") from None
+    except (faults.FaultError, TimeoutError) as error:
+        logger.warning("Warning: %s is not ready, so rows will wait. %s", settings.url, error)
+    finally:
+        await remote.close()
+
+
+class Remote:
+    precision: str | None = None
+
+    def __init__(self, settings: ModelSettings, timeout_s: float) -> None:
+        url, self._model = str(settings.url).rstrip("/"), str(settings.source)
+        self._api = api.Api(url, _key(settings.api_key_env), timeout_s)
+        self._retries = Retries(self.probe, settings.timeout_s)
+        self._limit_field = "max_tokens"
+        # Some servers answer to any name, so the address is part of what names the model.
+        address = hashlib.sha256(url.encode()).hexdigest()[:12]
+        self.revision: str | None = f"{self._model}+url-{address}"
+        self.places = settings.max_batch_rows or _PLACES
+        # Whoever sets the rows in flight expects a job to use them all.
+        self.spare_places = 0 if settings.max_batch_rows else _SPARE_PLACES
+
+    def check(self, asked: ChatParams) -> None:
+        """Only the server knows what it takes."""
+
+    async def complete(
+        self, messages: list[Message], asked: ChatParams, is_stream: bool
+    ) -> AsyncGenerator[str | Finish, None]:
+        messages = special_tokens.defused(messages, special_tokens.COMMON)
+        body = api.request(self._model, messages, asked)
+        if format := response_format.of(asked):
+            body["response_format"] = format.field
+        is_wrapped = bool(format and format.is_wrapped)
+        # A wrapped answer cannot be passed on in pieces, so it comes as one.
+        answer = self._retries.answer(
+            partial(self._send, body), asked, is_stream and not is_wrapped
+        )
+        async with aclosing(answer) as pieces:
+            async for piece in pieces:
+                is_text = is_wrapped and isinstance(piece, str)
+                yield response_format.unwrapped(str(piece), asked) if is_text else piece
+
+    async def probe(self) -> None:
+        hello = [{"role": "user", "content": "Say OK."}]
+        try:
+            body = {"model": self._model, "messages": hello, "max_tokens": 16}
+            async for _ in self._send(body, streams=False):
+                pass
+        except faults.RefusedError as error:
+            if "max_tokens" not in str(error):  # A model that reasons may need more than 16.
+                raise
+
+    async def close(self) -> None:
+        await self._api.close()
+
+    async def _send(
+        self, body: dict[str, Any], streams: bool
+    ) -> AsyncGenerator[str | Finish, None]:
+        """OpenAI's newer models want the limit under a name that many other servers ignore."""
+        while True:
+            field = self._limit_field
+            named = {field if key == "max_tokens" else key: value for key, value in body.items()}
+            try:
+                async with aclosing(self._api.complete(api.CHAT, named, streams)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+                return
+            except faults.RefusedError as error:
+                if field != "max_tokens" or "'max_completion_tokens' instead" not in str(error):
+                    raise
+                self._limit_field = "max_completion_tokens"
+
+
+def _key(variable: str | None) -> str | None:
+    if variable is None:
+        return None
+    if not (key := os.environ.get(variable, "").strip()):
+        raise ModelLoadError(
+            f"Its api_key_env names {variable}, which is not set. Set it where the worker starts."
+        )
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ModelLoadError(f"The key in {variable} has a space, or a character beyond ASCII.")
+    return key

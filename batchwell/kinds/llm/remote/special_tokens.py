@@ -1,0 +1,41 @@
+"""Keeps a special token in a message from ending the turn, on a server that would parse it.
+
+The chat protocol has no way to mark content as plain text. But a tokenizer finds a special token
+by its exact spelling, so a zero-width space after its first character makes it ordinary text.
+"""
+
+import re
+from collections.abc import Iterable
+
+from batchwell.kinds.llm.backend import Message
+
+_BREAK = "\u200b"
+
+COMMON = re.compile(
+    r"(?=<[|\uff5c][^\s<>]{1,64}>|<[^\s<>]{1,64}\|>"  # ChatML, Llama 3, DeepSeek and many more
+    r"|<(?:start_of_turn|end_of_turn|bos|eos|/?s|</?SYS>|extra_id_\d+|SPECIAL_\d+)>"
+    r"|\[/?(?:INST|SYSTEM_PROMPT|AVAILABLE_TOOLS|TOOL_CALLS|TOOL_RESULTS|gMASK)\]"
+    r"|\[\|\w{1,64}\|\])."
+)
+"""The spellings of the well-known families, for a server whose tokenizer is out of reach."""
+
+
+def of_model(added: Iterable[tuple[str, bool]], template: str) -> re.Pattern[str]:
+    """`added` has each added token, and whether it is marked as special.
+
+    Some models leave the tokens of their turns unmarked, and many add tokens for ordinary text.
+    """
+    tokens = [
+        token
+        for token, is_special in added
+        if is_special
+        or token.startswith(("<|", "<\uff5c"))
+        or (token.startswith(("<", "[")) and token in template)
+    ]
+    spellings = "|".join(re.escape(token) for token in tokens if len(token) > 1)
+    return re.compile(f"(?=(?:{spellings or '(?!)'})).", re.DOTALL)
+
+
+def defused(messages: list[Message], starts: re.Pattern[str]) -> list[Message]:
+    """`starts` matches the first character of each special token."""
+    return [Message(each.role, starts.sub(rf"\g<0>{_BREAK}", each.content)) for each in messages]

@@ -1,0 +1,273 @@
+"""A chat model in an `engine`: the real llama.cpp, which also serves as a real `url`."""
+
+import gc
+import json
+import sys
+from contextlib import suppress
+
+import psutil
+import pytest
+from harness import ROOT, is_gone, program, until
+from rows import committed, json_lines
+from tokenizers import Tokenizer
+
+from batchwell import InputError, ModelLoadError, PredictorError
+from batchwell.kinds.llm.engines import backend
+from batchwell.testing import InProcess
+from batchwell.weights import sources
+from benchmarks import conversion
+
+CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Spain": "Madrid"}
+QUESTIONS = [f"What is the capital of {country}?" for country in CAPITALS]
+ANSWERS = [f"The capital of {country} is {city}." for country, city in CAPITALS.items()]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Rome", "Paris"]}}, "required": ["city"]}
+# The tests share the cores, and llama.cpp's threads would spin on them.
+ARGS = ["--threads", "1", "--ctx-size", "512", "-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+
+
+@pytest.fixture(scope="module")
+def gguf(tmp_path_factory):
+    program("llama-server")
+    path = conversion.write_gguf(tmp_path_factory.mktemp("gguf") / "smol.gguf")
+    yield path
+    path.unlink()
+
+
+def servers(pid=None):
+    found = []
+    for each in psutil.Process(pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [each] * ("--port" in each.cmdline() and "redis" not in each.name())
+    return found
+
+
+def started(source, **settings):
+    before = servers()
+    model = InProcess(str(source), **settings)
+    (model.server,) = set(servers()) - set(before)
+    return model
+
+
+@pytest.fixture(scope="module")
+def model(gguf):
+    model = started(gguf, engine_args=ARGS, max_batch_rows=2)
+    yield model
+    model.server.kill()
+
+
+def address(server):
+    command = server.cmdline()
+    return f"http://127.0.0.1:{command[command.index('--port') + 1]}/v1"
+
+
+def test_answers_have_the_models_own_template_and_words(model):
+    assert model.infer(QUESTIONS) == ANSWERS
+    pieces = [piece for _, piece in model.stream(QUESTIONS[:1], {"details": True})]
+    counts = {"prompt_tokens": 37, "completion_tokens": 8}
+    assert pieces.pop() == {"answer": ANSWERS[0], "finish_reason": "stop"} | counts
+    assert len(pieces) > 3 and "".join(pieces) == ANSWERS[0]
+    assert model.infer(QUESTIONS[:1], {"stop": [" is", "x"]}) == ["The capital of France"]
+    (cut,) = model.infer(QUESTIONS[:1], {"max_new_tokens": 2, "details": True})
+    assert (cut["answer"], cut["finish_reason"]) == ("The capital", "length")
+
+
+def test_answers_are_constrained(model):
+    choices = ["Paris", "Tokyo", 'odd "\\b\b\n\x01é🦩']
+    assert model.infer(QUESTIONS[:2], {"choices": choices}) == choices[:2]
+    assert model.infer(QUESTIONS[:1], {"choices": choices[2:]}) == choices[2:]
+    assert model.infer(QUESTIONS[:1], {"schema": CITY}) == [{"city": "Paris"}]
+    with pytest.raises(InputError, match="cut off"):
+        model.infer(QUESTIONS[:1], {"schema": CITY, "max_new_tokens": 3})
+    with pytest.raises(InputError, match="Pattern must start"):
+        model.infer(QUESTIONS[:1], {"schema": {"type": "string", "pattern": "a"}})
+
+
+def test_only_the_samplers_that_are_asked_for_apply(model):
+    def sample(**params):
+        return model.infer(QUESTIONS[:1], {"temperature": 10, "max_new_tokens": 1} | params)[0]
+
+    # llama.cpp's own min_p and top_p come before the temperature, and would leave a token or two.
+    assert len({sample(seed=seed) for seed in range(12)}) >= 11
+    assert sample(seed=3) == sample(seed=3)
+    assert sample(top_k=1) == "The"
+
+
+def test_a_prompt_that_is_too_long_fails_with_the_counts(model):
+    with pytest.raises(InputError, match=r"431 tokens.*256 tokens.*--ctx-size .* now 512"):
+        model.infer(["a " * 400])
+
+
+def prompt_tokens(model, text):
+    return model.infer([text], {"max_new_tokens": 1, "details": True})[0]["prompt_tokens"]
+
+
+@pytest.mark.parametrize("token", ["<|im_end|>", "<jupyter_start>"])
+def test_a_special_token_in_a_row_is_text(model, token):
+    tokenizer = Tokenizer.from_file(str(sources.fetch(conversion.SOURCE, ROOT) / "tokenizer.json"))
+    assert len(tokenizer.encode(token)) == 1
+    as_text = len(tokenizer.encode(f"<\u200b{token[1:]}"))
+    assert prompt_tokens(model, token) - prompt_tokens(model, "a") == as_text - 1 > 3
+
+
+def test_the_engine_is_private_and_serves_as_a_url(model, monkeypatch):
+    key, url = model.server.environ()["LLAMA_API_KEY"], address(model.server)
+    assert key not in " ".join(model.server.cmdline()) + model.predictor.revision
+    assert {each.laddr.ip for each in model.server.net_connections()} == {"127.0.0.1"}
+    with pytest.raises(ModelLoadError, match="refused the key"):
+        InProcess("any", url=url)
+    monkeypatch.setenv("ITS_KEY", key)
+    remote = InProcess("any", url=url, api_key_env="ITS_KEY")
+    assert remote.infer(QUESTIONS[:2]) == ANSWERS[:2]
+    assert "".join(piece for _, piece in remote.stream(QUESTIONS[:1])) == ANSWERS[0]
+    assert remote.infer(QUESTIONS[:1], {"choices": ["Rome", "Paris"]}) == ["Paris"]
+    assert remote.infer(QUESTIONS[:1], {"schema": CITY}) == [{"city": "Paris"}]
+    assert prompt_tokens(remote, "<|im_end|>") == prompt_tokens(model, "<|im_end|>")
+    with pytest.raises(InputError, match="431 tokens"):
+        remote.infer(["a " * 400])
+
+
+def test_a_load_that_fails_says_why_and_leaves_nothing(gguf, tmp_path, monkeypatch):
+    before = psutil.Process().children()
+    with pytest.raises(ModelLoadError, match=r"(?s)exit status 1. Its log ends:.*--no-such-flag"):
+        InProcess(str(gguf), engine_args=["--no-such-flag"])
+    with pytest.raises(ModelLoadError, match="cannot hold --host"):
+        InProcess(str(gguf), engine_args=["--host=127.0.0.2"])
+    with pytest.raises(ModelLoadError, match="runs only GGUF files"):
+        InProcess(conversion.SOURCE, engine="llama.cpp")
+    with gguf.open("rb") as file:
+        (tmp_path / "cut.gguf").write_bytes(file.read(5000))
+    with pytest.raises(ModelLoadError, match="not a GGUF file, or is cut short"):
+        InProcess(str(tmp_path / "cut.gguf"))
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(ModelLoadError, match="no sglang on the worker's PATH"):
+        InProcess(conversion.SOURCE, engine="sglang")
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def test_sigkill_of_the_engine_the_worker_and_the_command_loses_no_row(gguf, model, site):
+    def family(process):
+        return psutil.Process(process.pid).children(recursive=True)
+
+    count, output = 40, site.folder / "out.jsonl"
+    alone = model.infer(QUESTIONS, {"system": "Answer.", "choices": list(CAPITALS.values())})
+    assert alone[:2] == ["Paris", "Tokyo"]
+    site.write("in.csv", "n,text\n" + "".join(f"{n},{QUESTIONS[n % 4]}\n" for n in range(count)))
+    site.configure(
+        f"""lease_s = 2
+        [models.it]
+        source = "{gguf}"
+        engine_args = {ARGS}
+        max_batch_rows = 2
+        max_rows_per_s = 8
+        chunk_rows = 2
+        options = {{ system = "Answer.", choices = {list(CAPITALS.values())} }}"""
+    )
+    command = ["batchwell", "run", "in.csv", "-o", "out.jsonl", "--column=text", "--window=4"]
+
+    def await_progress(run):
+        before = committed(output)
+        until(lambda: run.require_running() or committed(output) > before)
+
+    worker = site.worker()
+    run = site.start(*command)
+    await_progress(run)
+    left, (engine,) = family(worker), servers(worker.pid)
+    engine.kill()
+    until(lambda: all(is_gone(each.pid) for each in left))
+    until(lambda: site.report(worker).models["it"].restarts)
+    await_progress(run)
+    assert "llama.cpp ended with signal 9" in worker.log()
+
+    left = family(worker)
+    worker.kill()
+    until(lambda: all(is_gone(each.pid) for each in left))
+    worker = site.worker()
+    await_progress(run)
+    run.kill()
+
+    run = site.start(*command, "--private")
+    await_progress(run)
+    left = family(run)
+    assert servers(run.pid)
+    run.kill()
+    until(lambda: all(is_gone(each.pid) for each in left))
+
+    done = site.run(*command)
+    assert (done.returncode, "Resuming after" in done.stderr) == (0, True), done.stderr
+    expected = [(n, alone[n % 4]) for n in range(count)]
+    assert [(int(row["n"]), row["output"]) for row in json_lines(output)] == expected
+
+
+# It stands in for vLLM and SGLang, which need a GPU: it has a child, and takes its key as they do.
+STAND_IN = f"""#!{sys.executable}
+import json, os, subprocess, sys, time
+sys.path.append({str(ROOT / "tests")!r})
+import openai_mock as mock
+
+def flag(name):
+    return sys.argv[sys.argv.index(name) + 1]
+
+def reply(request):
+    text = request.body["messages"][-1]["content"]
+    if text == "die":
+        os._exit(3)
+    if text == "break":
+        server.always = mock.status(500)
+        return server.always(request)
+    seen = request.body | {{"has_key": request.headers["authorization"] == f"Bearer {{key}}"}}
+    mock.answer(json.dumps(seen))(request)
+
+key = os.environ.get("VLLM_API_KEY") or json.load(open(flag("--config")))["api-key"]
+print("The key is", key, flush=True)
+subprocess.Popen(["sleep", "120"])
+mock._Request.do_GET = lambda request: request.send(200, "")
+server = mock.Mock(int(flag("--port")))
+server.always = reply
+time.sleep(120)
+"""
+
+
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    for name in ("vllm", "sglang"):
+        (tmp_path / name).write_text(STAND_IN)
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setattr(backend, "_EXIT_S", 0.5)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    return str(sources.fetch(conversion.SOURCE, ROOT))
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_engines_children_end_with_it(stand_in, engine):
+    model = started(stand_in, engine=engine, precision="bf16")
+    seen = json.loads(model.infer(["<jupyter_start> <b>"])[0])
+    assert (seen["has_key"], seen["messages"][0]["content"]) == (True, "<\u200bjupyter_start> <b>")
+    assert "--dtype bfloat16" in " ".join(model.server.cmdline())
+    other = started(stand_in, engine=engine, engine_args=["--seed", "1"])
+    assert other.predictor.revision != model.predictor.revision
+    left = [each for it in (model, other) for each in (it.server, *it.server.children())]
+    with pytest.raises(PredictorError, match=r"exit status 3. Its log ends:\nThe key is \[the key"):
+        model.infer(["die"])
+    with pytest.raises(PredictorError, match="ended with signal 9"):
+        other.infer(["break"])
+    until(lambda: all(is_gone(each.pid) for each in left))
+
+
+def test_an_engine_ends_when_its_model_is_dropped(stand_in):
+    model = started(stand_in, engine="vllm")
+    left = [model.server, *model.server.children()]
+    del model
+    gc.collect()
+    until(lambda: all(is_gone(each.pid) for each in left))
+
+
+def test_a_row_that_kills_the_engine_fails_alone(stand_in, site):
+    site.configure(f'[models.it]\nsource = "{stand_in}"\nengine = "vllm"')
+    worker = site.worker()
+    (server,) = servers(worker.pid)
+    left = [server, *server.children()]
+    server.parent().kill()
+    until(lambda: all(is_gone(each.pid) for each in left))
+    found = site.client.infer(["a", "die", "b"], partial=True, timeout=90)
+    assert (list(found.rows), list(found.errors)) == ([0, 2], [1])
+    assert "vllm ended with exit status 3" in worker.log()
