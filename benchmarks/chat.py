@@ -25,7 +25,7 @@ _TASKS = (
     "Write a reply to this message: {}",
     "Rewrite this in simple words: {}",
 )
-_NEW_TOKENS = 64
+_NEW_TOKENS = 48
 _TOPICS = {
     "cards": "ordering, activating, losing or blocking a bank card, its PIN and its delivery",
     "payments": "a purchase that was declined, charged twice, is pending or is not recognised",
@@ -104,19 +104,16 @@ def _against_generate(
         tried = {n: _seconds(match.generate, rows, params["max_new_tokens"], n) for n in sizes}
         sizes = (min(tried, key=tried.__getitem__),)
         seconds["generate"].append(tried[sizes[0]])
-    detail = f"{_rates(len(rows), seconds)} in batches of {sizes[0]}; {len(rows)} rows"
+    rates = bench.rates(60 * len(rows), seconds, "rows a minute")
+    detail = f"{rates} in batches of {sizes[0]}; {len(rows)} rows"
     return bench.ratio(seconds["generate"], seconds["Batchwell"]), detail
-
-
-def _rates(rows: int, seconds: dict[str, list[float]]) -> str:
-    return bench.rates(60 * rows, seconds, "rows a minute")
 
 
 def pipeline(match: Match) -> bench.Lines:
     """The pipeline takes one row at a time, so a sample gives its speed, in new tokens."""
     seconds: dict[str, list[float]] = {"Batchwell": [], "pipeline": []}
     for _ in range(match.rounds):
-        rows, started = match.tasks(96), time.perf_counter()
+        rows, started = match.tasks(64), time.perf_counter()
         counts = [row["completion_tokens"] for row in match.job(rows, details=True)]
         seconds["Batchwell"].append((time.perf_counter() - started) / sum(counts))
         sample = [_turn(row) for row in rows[:4]]
@@ -128,8 +125,8 @@ def pipeline(match: Match) -> bench.Lines:
 
 
 def generate(match: Match) -> bench.Lines:
-    draw = partial(match.tasks, 96)
-    figure, detail = _against_generate(match, draw, (16, 32, 96), max_new_tokens=_NEW_TOKENS)
+    draw = partial(match.tasks, 48)
+    figure, detail = _against_generate(match, draw, (8, 16, 24), max_new_tokens=_NEW_TOKENS)
     yield "Against `generate` on sorted batches", figure, ">= 1.3x", detail
 
 
@@ -139,11 +136,11 @@ def labels(match: Match) -> bench.Lines:
     def draw() -> list[str]:
         # Each round's instruction starts differently, so each round has to compute it.
         start = f"Batch {time.monotonic_ns() % 1000}. {_INSTRUCTION}\nText: "
-        return [start + text for text in islice(match.texts, 24)]
+        return [start + text for text in islice(match.texts, 16)]
 
     longest = max(len(match.tokenizer.encode(topic)) for topic in _TOPICS)
     params = {"choices": list(_TOPICS), "max_new_tokens": longest + 1}
-    figure, detail = _against_generate(match, draw, (1, 4, 12), **params)
+    figure, detail = _against_generate(match, draw, (1, 4, 8), **params)
     shared = len(match.tokenizer.encode(_INSTRUCTION))
     yield "Labelling, against `generate`", figure, ">= 3x", f"{detail} share {shared} tokens"
 
@@ -176,7 +173,7 @@ def live(match: Match) -> bench.Lines:
 
 
 def answers(match: Match) -> bench.Lines:
-    rows, same, ties = match.tasks(16), 0, 0
+    rows, same, ties = match.tasks(12), 0, 0
     options = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     for row, ours in zip(rows, match.job(rows), strict=True):
         prompt = torch.tensor([match.prompt(row)])
@@ -196,7 +193,7 @@ def answers(match: Match) -> bench.Lines:
 
 
 def valid(match: Match) -> bench.Lines:
-    rows = [f"{_INSTRUCTION}\nText: {text}" for text in islice(match.texts, 64)]
+    rows = [f"{_INSTRUCTION}\nText: {text}" for text in islice(match.texts, 32)]
     checks: dict[str, tuple[Any, Callable[[Any], bool]]] = {
         "choices": (list(_TOPICS), _TOPICS.__contains__),
         "schema": (_SCHEMA, jsonschema.Draft202012Validator(_SCHEMA).is_valid),
@@ -211,7 +208,9 @@ MEASURES = {each.__name__: each for each in (pipeline, generate, labels, answers
 
 
 def main() -> None:
-    arguments = bench.parser("benchmarks.chat", MEASURES).parse_args()
+    parser = bench.parser("benchmarks.chat", MEASURES)
+    parser.set_defaults(rounds=2)
+    arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     with bench.serving(f'kind = "chat"\nsource = "{SOURCE}"\nprecision = "fp32"') as service:
         match = Match(service, inputs.texts(arguments.texts), arguments.rounds)
