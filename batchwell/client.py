@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 import msgspec
 
 from batchwell.celery_ext.app import App
+from batchwell.data.answer_schemas import sendable
 from batchwell.errors import ConfigError, InputError
 from batchwell.results import job_list, streaming
 from batchwell.results.handle import Handle
@@ -103,6 +104,7 @@ class Client:
 
     async def _infer(self, io: IO, call: Call) -> Any:
         sharing, job = self._sharing.get(), None
+        call = call._replace(params=sendable(call.params))
         member = sharing.enter(call)
         try:
             if member.answer:  # It shares a request with other calls, which a thread sends.
@@ -131,6 +133,7 @@ class Client:
         partial: bool = False,
     ) -> Job:
         """Send a batch without waiting. Its result is kept for the workers' `retention_s`."""
+        params = sendable(params)
         id = dispatch.send(self._app, batch, model, params, partial, queue=queue, expires=expires)
         return Job(self._app, id)
 
@@ -159,7 +162,7 @@ class Client:
 
         From a predictor with no `stream`, each row's output is its one piece.
         """
-        return streams.pieces(self._app, Deadline(timeout), batch, model, params, queue)
+        return streams.pieces(self._app, Deadline(timeout), batch, model, sendable(params), queue)
 
     async def astream(
         self,
@@ -170,7 +173,9 @@ class Client:
         timeout: float | None = None,
         queue: str | None = None,
     ) -> AsyncGenerator[tuple[int, Any], None]:
-        pieces = streams.apieces(self._app, Deadline(timeout), batch, model, params, queue)
+        pieces = streams.apieces(
+            self._app, Deadline(timeout), batch, model, sendable(params), queue
+        )
         async with aclosing(pieces):
             async for piece in pieces:
                 yield piece
@@ -204,15 +209,17 @@ class Client:
         with _needs_of_file_jobs():
             from batchwell.files import detached, job, plan
             from batchwell.files.frames import libraries
+            from batchwell.files.prompts.options import pydantic_model
         if libraries.is_table(input):
             raise InputError(
                 f"run reads files, and this {type(input).__name__} is in memory. Use "
                 "client.map(table), which returns the table with the outputs, and then save that."
             )
-        to_do = plan.make(input, output, model=model, params=params and dict(params), **options)
+        typed, params = pydantic_model(params, options), sendable(params and dict(params))
+        to_do = plan.make(input, output, model=model, params=params, **options)
         if detach:
-            return detached.start(self._app, to_do)
-        return job.run(self._app, to_do, on_progress=on_progress)
+            return detached.start(self._app, to_do, typed)
+        return job.run(self._app, to_do, on_progress=on_progress, pydantic_model=typed)
 
     def map(
         self,

@@ -17,6 +17,8 @@ class BatchwellError(Exception):
     """The name of the exception that the predictor raised, such as "ValueError"."""
     traceback: str | None = None
     """That exception's traceback in the predictor's process. It is a note of this error too."""
+    answer: str | None = None
+    """A language model's whole text, if its row failed because that was cut off or invalid."""
 
 
 # The caller must act.

@@ -8,6 +8,7 @@ import typer
 from batchwell import Client, JobReport
 from batchwell.config import address
 from batchwell.errors import BatchwellError, RedisUnavailableError
+from batchwell.files import figures
 from batchwell.launch import private
 from client import progress, terminal
 
@@ -29,12 +30,13 @@ def jobs(
     )
     for report in reports:
         words = (report.id, report.state, report.model or "", report.output or "")
-        rate = f"{report.rows_per_s:,.0f}" if report.output else ""
+        rate = figures.rate(report.rows_per_s) if report.output else ""
         numbers = (progress.rows(report), f"{report.failed:,}", rate, progress.time_left(report))
         table.add_row(*map(terminal.printable, words), *numbers)
     console.print(table if reports else "No job is running.")
     for report in reports:
-        for text in filter(None, [*(report.notes if id else ()), report.error]):
+        notes = report.notes if id else ()
+        for text in filter(None, [figures.tokens(report), report.waiting, *notes, report.error]):
             console.print(terminal.printable(f"{report.id}: {text}"), soft_wrap=True)
 
 

@@ -6,21 +6,22 @@ from contextlib import suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column
 
 from batchwell import JobReport
-from client.preview import Preview
+from batchwell.files import figures
+from client.preview import Preview, Trial
 from client.terminal import printable
 
 _LOG_EVERY_S = 10.0
-_DOING = {"waiting": "waiting for a worker", "writing": "writing the output"}
 
 
 class Display:
-    def __init__(self, console: Console) -> None:
-        self.console, self.preview = console, Preview()
+    def __init__(self, console: Console, preview: Preview | Trial) -> None:
+        self.console, self.preview = console, preview
         self._bar = Progress(
             BarColumn(None),
-            TextColumn("{task.description}", markup=False),
+            TextColumn("{task.description}", markup=False, table_column=Column()),  # It may wrap.
             console=console,
             transient=True,
             expand=True,
@@ -50,7 +51,7 @@ class Display:
                 self._line, description=line(report), completed=report.done, total=report.total
             )
             self._bar.start()
-        elif time.monotonic() - self._logged >= _LOG_EVERY_S:
+        elif time.monotonic() - self._logged >= _LOG_EVERY_S or _begins_to_wait(report, last):
             self._logged = time.monotonic()
             self.console.print(line(report))
 
@@ -59,13 +60,20 @@ class Display:
             self._bar.stop()
 
 
+def _begins_to_wait(report: JobReport, last: JobReport | None) -> bool:
+    return bool(report.waiting and not (last and last.waiting))
+
+
 def line(report: JobReport) -> str:
-    parts = [f"{rows(report)} rows", f"{report.rows_per_s:,.0f} rows/s"]
-    if doing := _DOING.get(report.state) or (time_left(report) and f"{time_left(report)} left"):
-        parts.append(doing)
-    if report.failed:
-        parts.append(f"{report.failed:,} failed")
-    return ", ".join(parts)
+    doing = {"waiting": figures.waiting(report), "writing": "writing the output"}
+    parts = [
+        f"{rows(report)} rows",
+        f"{figures.rate(report.rows_per_s)} rows/s",
+        figures.tokens(report),
+        doing.get(report.state) or (time_left(report) and f"{time_left(report)} left"),
+        f"{report.failed:,} failed" if report.failed else "",
+    ]
+    return printable(", ".join(filter(None, parts)))
 
 
 def rows(report: JobReport) -> str:

@@ -12,10 +12,12 @@ from batchwell import JobReport, errors
 from batchwell.celery_ext.app import App
 from batchwell.config import settings
 from batchwell.errors import BatchwellError, ConfigError, InputError
+from batchwell.files import figures
 from batchwell.launch import private
 from batchwell.launch.children import ChildEndedError
 from batchwell.launch.private import PrivateCluster
 from client import terminal
+from client.preview import Preview, Trial
 from client.progress import Display
 from client.terminal import INTERRUPTED
 
@@ -61,6 +63,20 @@ def run(
     ] = None,
     param: Annotated[
         list[str] | None, _option("Model", "A parameter, as JSON or text.", metavar="NAME=VALUE")
+    ] = None,
+    prompt: Annotated[
+        str | None, _option("Prompt", "The model's text for each row, with {column} for a cell.")
+    ] = None,
+    prompt_file: Annotated[
+        str | None, _option("Prompt", "A file with the prompt.", metavar="FILE")
+    ] = None,
+    system: Annotated[str | None, _option("Prompt", "A chat model's system message.")] = None,
+    choices: Annotated[
+        list[str] | None, _option("Prompt", "The answer is one of these.", metavar="A,B,C")
+    ] = None,
+    schema: Annotated[
+        str | None,
+        _option("Prompt", "The answer's JSON Schema. Its fields are columns.", metavar="FILE"),
     ] = None,
     limit: Annotated[int | None, _option("Input", "Run only the first rows.")] = None,
     format: Annotated[
@@ -126,6 +142,7 @@ def run(
         name: value for name, value in context.params.items() if name in plan.Plan.__struct_fields__
     }
     options |= {"column": column, "keep": keep and list(filter(None, keep))}
+    options |= {"prompt_file": prompt_file, "choices": "\n".join(choices) if choices else None}
     to_do = plan.make(**options, params=terminal.parameters(param))
     console = terminal.console(stderr=True)
     terminal.stop_as_by_ctrl_c()
@@ -143,15 +160,20 @@ def run(
         else:
             print(report.id)
         return
-    with closing(Display(console)) as display:
+    preview = Trial(to_do) if Trial.suits(to_do) else Preview()
+    with closing(Display(console, preview)) as display:
         on_private = partial(_on_private_cluster, kind=kind, verbose=verbose)
         status = _run_attached(on_private if is_private else _on_shared_cluster, to_do, display)
     if display.last and as_json:
         terminal.print_json(display.last)
     elif display.last and display.last.state == "done":
-        if first := display.preview.table():
+        if isinstance(preview, Preview) and (first := preview.table()):
             console.print(first)
         print(terminal.printable(_summary(display.last)))
+        if isinstance(preview, Trial):
+            console.print(
+                "To try again, add --overwrite. For all the rows, give that in place of --limit."
+            )
     raise typer.Exit(status)
 
 
@@ -166,6 +188,10 @@ def _run_attached(
         status = STOPPED if isinstance(error, _TRANSIENT) else 1
         status = TOO_MANY_FAILED if isinstance(error, errors.ErrorBudgetError) else status
         cause = f"Error: {error}"
+    finally:
+        if isinstance(display.preview, Trial) and display.preview.has_rows:  # Even if all failed.
+            display.close()
+            display.console.print(str(display.preview), soft_wrap=True)
     if display.last and display.last.committed and status in (STOPPED, INTERRUPTED):
         command = "Without --restart, the same command" if plan.restart else "The same command"
         cause += f"\n{display.last.committed:,} rows are kept. {command} goes on from there."
@@ -210,9 +236,11 @@ def _on_private_cluster(
 def _summary(report: JobReport) -> str:
     lines = [
         f"Wrote {report.done:,} rows to {report.output} in {report.seconds:,.1f} s "
-        f"({report.rows_per_s:,.0f} rows/s): {report.failed:,} failed, {report.empty:,} empty, "
-        f"{report.truncated:,} truncated."
+        f"({figures.rate(report.rows_per_s)} rows/s): {report.failed:,} failed, "
+        f"{report.empty:,} empty, {report.truncated:,} truncated."
     ]
+    if tokens := figures.tokens(report):
+        lines.append(f"The model ran at {tokens}.")
     if report.failed:
         lines.append(f"The causes are in {(report.output or '').rstrip('/')}.errors.jsonl.")
     return "\n".join(lines)

@@ -28,27 +28,31 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
     traceback: str | None = None
     repeats: int = 0
     """In a list of rows' errors: it has the traceback of the error so many places before it."""
+    answer: str | None = None
 
     @classmethod
     def of(cls, error: BatchwellError) -> Self:
         if type(error).__module__ != errors.__name__ and not hasattr(error, "_row_at"):
             return cls()  # In a user's subclass the same names may hold anything.
         row = error.row if type(error.row) is int else None
-        texts = error.field, error.cause_type, error.traceback
-        field, cause, traceback = (text if type(text) is str else None for text in texts)
+        texts = error.field, error.cause_type, error.traceback, error.answer
+        field, cause, traceback, answer = (text if type(text) is str else None for text in texts)
         private = getattr(error, "_row_at", 0), getattr(error, "_is_about_a_value", False)
-        return cls(row, field, cause, *private, traceback=traceback)
+        return cls(row, field, cause, *private, traceback=traceback, answer=answer)
 
     @classmethod
     def caused_by(cls, cause: BaseException | None, traceback: str | None = None) -> Self:
         if cause is None or isinstance(cause, BatchwellError):
-            return cls(traceback=traceback)
+            answer = None if cause is None else cls.of(cause).answer
+            return cls(traceback=traceback, answer=answer and encodable(answer))
         name, is_about_a_value = type(cause).__name__, isinstance(cause, _ABOUT_A_VALUE)
         return cls(cause_type=name, is_about_a_value=is_about_a_value, traceback=traceback)
 
     def put_on(self, error: BatchwellError) -> BatchwellError:
         vars(error).update(row=self.row, field=self.field, cause_type=self.cause_type)
         vars(error).update(_row_at=self.row_at, _is_about_a_value=self.is_about_a_value)
+        if self.answer is not None:
+            error.answer = self.answer
         if self.traceback:
             error.traceback = self.traceback
             error.add_note("In the predictor's process:")

@@ -8,6 +8,7 @@ from operator import attrgetter
 import msgspec
 import pyarrow as pa
 
+from batchwell.data.answer_schemas import quoted
 from batchwell.errors import BatchwellError
 from batchwell.files.arrow.tables import ERROR
 
@@ -27,6 +28,8 @@ class RowFailure(msgspec.Struct, omit_defaults=True):
     traceback: str | None = None
     same_as: int | None = None
     """The earlier row whose line has the traceback."""
+    answer: str | None = None
+    """A language model's whole text, which `cause` does not repeat."""
 
 
 _decode = msgspec.json.Decoder(RowFailure).decode
@@ -66,8 +69,10 @@ class Causes:
 
     def line(self, row: int, error: BatchwellError, input: str | None) -> bytes:
         """Count a failure, and give its line. Only the first of each cause has the traceback."""
-        name = type(error).__name__
-        failure = RowFailure(row, name, str(error), input, error.cause_type, error.traceback)
+        name, cause = type(error).__name__, str(error).removesuffix(quoted(error.answer))
+        failure = RowFailure(
+            row, name, cause, input, error.cause_type, error.traceback, answer=error.answer
+        )
         if (first_row := self._count(failure).first_row) != row and failure.traceback:
             failure.traceback, failure.same_as = None, first_row
         return msgspec.json.encode(failure) + b"\n"

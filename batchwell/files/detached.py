@@ -1,6 +1,8 @@
 """Hands a file job to a worker, so that it goes on without the process that asked for it."""
 
 import time
+import warnings
+from typing import Any
 
 import msgspec
 
@@ -14,9 +16,17 @@ from batchwell.store.reports import JobReport
 _WATCH_S = 20.0
 
 
-def start(app: App, plan: Plan) -> JobReport:
+def start(app: App, plan: Plan, pydantic_model: Any = None) -> JobReport:
     if STDIN in plan.input:
         raise InputError("A detached job cannot read this command's standard input.")
+    if pydantic_model:
+        name = pydantic_model.__name__
+        warnings.warn(
+            f"A detached job gets only the JSON Schema of {name}, and not its validators or "
+            f"defaults. If that will do, give schema={name}.model_json_schema().",
+            RuntimeWarning,
+            stacklevel=3,
+        )
     store, report = app.store, first_report(plan)
     report.state = "queued"
     cluster = store.cluster()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,7 +13,7 @@ from batchwell.errors import ErrorBudgetError, PredictorError
 from batchwell.files import causes
 from batchwell.files.arrow import tables
 from batchwell.files.error_budget import ErrorBudget
-from batchwell.files.inflight import outcome, revisions
+from batchwell.files.inflight import answers, outcome, revisions
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.pacing import Pacing
 from batchwell.files.inflight.window import Window
@@ -28,8 +29,16 @@ OnCommit = Callable[[Outcome], object] | None
 
 class Driver:
     def __init__(
-        self, app: App, plan: Plan, reporter: Reporter, sink: Sink, on_commit: OnCommit = None
+        self,
+        app: App,
+        plan: Plan,
+        reporter: Reporter,
+        sink: Sink,
+        on_commit: OnCommit = None,
+        pydantic_model: Any = None,
     ) -> None:
+        """`pydantic_model` is the class from which the plan's schema was made."""
+        self._pydantic_model = pydantic_model
         self._app, self._plan, self._sink, self._on_commit = app, plan, sink, on_commit
         self._reporter, self._report = reporter, reporter.report
         self._budget = ErrorBudget.of(plan.max_errors)
@@ -38,12 +47,15 @@ class Driver:
         """Commit every row that the sink lacks. `workers` is entered once the ends are checked."""
         sink, check = self._sink, self._reporter.check
         with closing(Feed(source, self._plan)) as feed, self._advising(feed):
-            self._schema = sink.prepare(outcome.initial_schema(feed.schema))
+            self._prepare(feed, is_chat=False)
             self.causes = causes.Causes(
                 causes.failures(sink.tables() if sink.counts.failed else ())
             )
             with workers:
                 model, pinned = revisions.await_model(self._app.store, self._plan.model, check)
+                answers.require_taken(self._plan, model, None not in feed.inputs)
+                if model.kind == answers.CHAT:
+                    self._prepare(feed, is_chat=True)
                 sink.begin(model)
                 feed.skip(sink.counts.rows, self._schema, check)
                 pacing = Pacing(model.name, self._plan.window)
@@ -55,6 +67,11 @@ class Driver:
             self._reporter.conclude(
                 f"{failed:,} of {sink.counts.rows:,} rows failed. {self.causes}"
             )
+
+    def _prepare(self, feed: Feed, is_chat: bool) -> None:
+        """Check the sink: before any worker starts, and again if the model is a chat model."""
+        self._answers = answers.of(self._plan, is_chat, self._pydantic_model, self._reporter.note)
+        self._schema = self._sink.prepare(outcome.initial_schema(feed.schema, self._answers))
 
     @contextmanager
     def _advising(self, feed: Feed) -> Iterator[None]:
@@ -70,7 +87,17 @@ class Driver:
         self, feed: Feed, model: str, pinned: dict[str, str | None], pacing: Pacing
     ) -> None:
         report = self._report
-        window = Window(self._app, report.id, self._plan, model, pinned, feed, self.causes, pacing)
+        window = Window(
+            self._app,
+            report.id,
+            self._plan,
+            model,
+            pinned,
+            feed,
+            self.causes,
+            pacing,
+            self._answers,
+        )
         with closing(window):
             report.model = model
             self._reporter.start_clock(partial(self._refresh, feed, window))
@@ -88,6 +115,8 @@ class Driver:
             before.failed + done.failed,
             before.empty + done.empty,
             before.truncated + done.truncated,
+            before.prompt_tokens + done.prompt_tokens,
+            before.completion_tokens + done.completion_tokens,
         )
         self._require_error_budget(counts, [done.table])
         schema = tables.common_schema([self._schema, tables.schema_of(done.table)])
@@ -115,7 +144,7 @@ class Driver:
         report = self._report
         done = min(report.committed + window.rows_done(), feed.next_row)
         report.done, report.total = max(report.done, done), feed.total
-        workers = self._app.store.cluster().workers
-        is_served = any(worker.serves(report.model or "") for worker in workers)
+        served = self._app.store.cluster().serving(report.model or "")
         if report.state in ("running", "waiting"):
-            report.state = "running" if is_served else "waiting"
+            report.waiting = next(filter(None, (each.waiting for each in served)), None)
+            report.state = "running" if served and not report.waiting else "waiting"

@@ -71,7 +71,7 @@ class FileSink(ExitStack, Sink):
             job=self._report.id,
             input=self._input,
             model=resuming.same_model(earlier, model, self._plan) if earlier else model,
-            options=self._plan.choices,
+            options=self._plan.deciding,
             counts=self.counts,
         )
         self._checkpoint.save(self._manifest)

@@ -1,7 +1,7 @@
 """A job whose ends are files, from whatever was committed before to the finished output."""
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -33,6 +33,7 @@ def run(
     on_commit: OnCommit = None,
     workers: AbstractContextManager[object] | None = None,
     access: Access | None = None,
+    pydantic_model: Any = None,
 ) -> JobReport:
     """`workers` is entered once the input and the output have been checked."""
     with Reporter(app.store, first_report(plan, id), on_progress) as reporter, ExitStack() as early:
@@ -50,7 +51,7 @@ def run(
         source = Source(to_read, to.place, roots, reporter.note, reporter.check, transcribes)
         with FileSink(app, plan, reporter, source, to) as sink:
             if sink.open():
-                driver = Driver(app, to_read, reporter, sink, on_commit)
+                driver = Driver(app, to_read, reporter, sink, on_commit, pydantic_model)
                 driver.run(source, workers or nullcontext())
                 sink.finish()
             sink.publish()

@@ -10,6 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchwell.celery_ext.app import App
+from batchwell.data import answer_schemas
 from batchwell.errors import InputError, RedisUnavailableError, suggest
 from batchwell.files import causes
 from batchwell.files.driver import Driver
@@ -18,12 +19,13 @@ from batchwell.files.frames.frame import Frame
 from batchwell.files.frames.sink import FrameSink
 from batchwell.files.frames.source import FrameSource
 from batchwell.files.plan import Plan, first_report, make
+from batchwell.files.prompts import options as prompt_options
 from batchwell.files.reporter import OnProgress, Reporter
 from batchwell.results import job_list
 from batchwell.submit import admission
 
 _OPTIONS = {"column", "keep", "output_column", "limit", "max_errors", "window"}
-_OPTIONS |= {"paths", "by_reference", "encoding", "dtype", "infer_types"}
+_OPTIONS |= {"paths", "by_reference", "encoding", "dtype", "infer_types", *prompt_options.NAMES}
 _LISTED_ROWS = 10
 
 
@@ -37,7 +39,9 @@ def run(
     error_column: str | None,
 ) -> Any:
     frame = libraries.frame_of(table)
-    plan = replace(_plan(frame, model, options), params=admission.checked_params(params))
+    pydantic_model = prompt_options.pydantic_model(params, options)
+    params = admission.checked_params(answer_schemas.sendable(params))
+    plan = replace(_plan(frame, model, options), params=params)
     if error_column == "" or not isinstance(error_column, str | None):
         raise InputError(f"error_column is the name of a new column, not {error_column!r}.")
     sink = FrameSink(frame, plan, error_column)
@@ -48,7 +52,8 @@ def run(
     try:
         with Reporter(app.store, report, on_progress) as reporter:
             source = FrameSource(frame, plan, reporter.note, reporter.check)
-            driver = Driver(app, replace(plan, column=source.column, keep=[]), reporter, sink)
+            to_read = replace(plan, column=source.column, keep=[])
+            driver = Driver(app, to_read, reporter, sink, pydantic_model=pydantic_model)
             driver.run(source, nullcontext())
     finally:
         with suppress(RedisUnavailableError):  # It all expires in time.

@@ -14,11 +14,14 @@ from msgspec import Meta
 from batchwell.data.formats import Format
 from batchwell.errors import InputError, suggest
 from batchwell.files.error_budget import ErrorBudget
+from batchwell.files.prompts import options as prompt_options
+from batchwell.files.prompts.template import Template
 from batchwell.storage import places
 from batchwell.store.reports import JobReport
 
-VERSION = 2
-"""Only a plan with column types has this version, so that release 0.1 refuses it."""
+VERSION = 3
+"""A plan has the lowest version that holds it, so that only a release that would ignore one of its
+options refuses it: 2 with column types, and 3 with a prompt or its options."""
 STDIN = "-"
 
 FileFormat = Literal[
@@ -66,9 +69,23 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     window: Annotated[int, Meta(gt=0)] | None = None
     overwrite: bool = False
     restart: bool = False
+    prompt: str | None = None
+    system: str | None = None
+    choices: list[str] | None = None
+    schema: dict[str, Any] | None = None
 
     @property
-    def choices(self) -> dict[str, Any]:
+    def asks(self) -> bool:
+        """Whether it has any of the options for a language model."""
+        return (self.prompt, self.system, self.choices, self.schema) != (None,) * 4
+
+    @property
+    def asked_columns(self) -> list[str]:
+        """The model's columns as the user spelled them, by which a reader knows its header."""
+        return self.column if self.prompt is None else Template.of(self.prompt).names
+
+    @property
+    def deciding(self) -> dict[str, Any]:
         """The options that decide what the rows are, and that are not at their defaults."""
         given = msgspec.to_builtins(self)
         return {name: value for name, value in given.items() if name not in _MAY_CHANGE}
@@ -79,15 +96,17 @@ _FORMAT = Format("file job", VERSION, Plan)
 
 def make(input: Any, output: Any, **options: Any) -> Plan:
     """A plan from the arguments of `Client.run` or `batchwell run`."""
-    for name in options.keys() - set(Plan.__struct_fields__):
-        raise InputError(f"Unknown option {name!r}. {suggest(name, Plan.__struct_fields__[3:])}")
-    options = {name: value for name, value in options.items() if value is not None}
+    known = [*Plan.__struct_fields__, "prompt_file"]
+    for name in options.keys() - set(known):
+        raise InputError(f"Unknown option {name!r}. {suggest(name, known[3:])}")
+    options = prompt_options.read({name: v for name, v in options.items() if v is not None})
     if isinstance(named := options.get("column"), Mapping):
         options["column"] = [f"{name}={column}" for name, column in named.items()]
     for name in options.keys() & {"column", "keep"}:
         options[name] = _listed(options[name])
     options["dtype"] = _dtypes(options.get("dtype", ()))
-    version = VERSION if options["dtype"] or options.get("infer_types") else 1
+    version = 2 if options["dtype"] or options.get("infer_types") else 1
+    version = version if options.keys().isdisjoint(prompt_options.NAMES) else 3
     if "max_errors" in options:
         options["max_errors"] = str(options["max_errors"])
     if options.get("delimiter") in ("tab", "\\t"):
@@ -116,6 +135,10 @@ def loads(data: str | bytes) -> Plan:
             known = ", ".join(["int", "float", *sorted(DTYPES)])
             raise InputError(f"--dtype is COLUMN=TYPE, not {text!r}. The types are {known}.")
     ErrorBudget.of(plan.max_errors)
+    if plan.prompt is not None:
+        Template.of(plan.prompt)
+        if plan.by_reference:
+            raise InputError("A prompt is filled where the job runs, and so not --by-reference.")
     return plan
 
 

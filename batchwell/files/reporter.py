@@ -31,6 +31,7 @@ class Reporter:
         self._driver = uuid4().hex
         self._samples: deque[tuple[float, int]] = deque(maxlen=int(_RATE_OVER_S / _EVERY_S))
         self._started: float | None = None
+        self._resumed_tokens = 0
         self._locked: str | None = None
         self._stop: BaseException | None = None
         self._is_over = False
@@ -46,7 +47,7 @@ class Reporter:
         self._thread.stop()
         self._thread.join()
         report = self.report
-        report.done = report.committed
+        report.done, report.waiting = report.committed, None
         if error is None:
             report.state, report.total = "done", report.committed
         elif isinstance(error, Exception):
@@ -56,6 +57,7 @@ class Reporter:
             report.state = "interrupted"
         self._update_rate()
         report.rows_per_s = (report.done - report.resumed) / (report.seconds or float("inf"))
+        self._update_token_rate()
         with suppress(RedisUnavailableError):
             self._publish()
         if self._on_progress:
@@ -63,6 +65,7 @@ class Reporter:
 
     def start_clock(self, refresh: Callable[[], None]) -> None:
         """`refresh` brings the report up to date."""
+        self._resumed_tokens = self.report.prompt_tokens + self.report.completion_tokens
         self._samples.append((time.monotonic(), self.report.resumed))
         self.report.state, self._started, self._refresh = "running", self._samples[0][0], refresh
 
@@ -89,7 +92,8 @@ class Reporter:
         report = self.report
         report.committed, report.done = counts.rows, max(report.done, counts.rows)
         report.failed, report.empty = counts.failed, counts.empty
-        report.truncated = counts.truncated
+        report.truncated, report.prompt_tokens = counts.truncated, counts.prompt_tokens
+        report.completion_tokens = counts.completion_tokens
 
     def check(self) -> None:
         """Raise, on the job's own thread, any error that the reporting thread has caught."""
@@ -115,6 +119,14 @@ class Reporter:
             self._samples.append((now, report.done))
             report.seconds = now - self._started
             report.rows_per_s = max(report.done - done, 0) / (now - then)
+            self._update_token_rate()
+
+    def _update_token_rate(self) -> None:
+        """Tokens are counted only at a commit, so between two the rate of rows keeps it steady."""
+        report = self.report
+        tokens = report.prompt_tokens + report.completion_tokens - self._resumed_tokens
+        rows = report.committed - report.resumed
+        report.tokens_per_s = report.rows_per_s * tokens / rows if rows > 0 else 0.0
 
     def _publish(self, takes_over: bool = False) -> None:
         ttl = self._store.cluster().terms.retention_s

@@ -1,5 +1,8 @@
 """Refuses to put rows from two inputs, models or sets of options in one output."""
 
+import json
+from typing import Any
+
 import pyarrow as pa
 
 from batchwell.errors import InputError
@@ -10,17 +13,21 @@ from batchwell.files.output.manifest import Manifest, ModelVersion
 from batchwell.files.plan import Plan
 from batchwell.storage import places
 
-_GIVE_NO_VECTORS = ("classify", "rerank", "entities", "zero-shot", "generate")
+_GIVE_NO_VECTORS = ("classify", "rerank", "entities", "zero-shot", "generate", "chat")
+_SHOWN_CHARACTERS = 100
 
 
 def require_same_work(manifest: Manifest, plan: Plan, source: Source) -> None:
     if plan.model not in (None, manifest.model.name):
         raise _changed(plan, f"the model was {manifest.model.name}, and is now {plan.model}")
-    then, now = manifest.options, plan.choices
-    for name in sorted(then.keys() | now.keys()):
-        if then.get(name) != now.get(name):
-            was, is_now = (options.get(name, "not set") for options in (then, now))
-            raise _changed(plan, f"{name} was {was}, and is now {is_now}")
+    then, now = _by_name(manifest.options), _by_name(plan.deciding)
+    changes = [
+        _change(name, *(str(options.get(name, "not set")) for options in (then, now)))
+        for name in sorted(then.keys() | now.keys())
+        if (name in then, then.get(name)) != (name in now, now.get(name))
+    ]
+    if changes:
+        raise _changed(plan, "; ".join(changes))
     if not source.matches(manifest.input.fingerprint):
         raise _changed(plan, "the input has changed")
 
@@ -41,6 +48,24 @@ def unstated_kind(done: pa.Schema, now: ModelVersion) -> str | None:
     outputs = done.field(OUTPUT).type
     are_vectors = cells.is_list(outputs) and all(map(cells.is_number, cells.leaf_types(outputs)))
     return "embed" if are_vectors and now.kind in _GIVE_NO_VECTORS else now.kind
+
+
+def _by_name(options: dict[str, Any]) -> dict[str, Any]:
+    """Texts and schemas as JSON, in which a space shows, and the order of fields counts."""
+    found = options | {f"params: {name}": v for name, v in options.get("params", {}).items()}
+    for name in found.keys() & {"prompt", "system", "schema", "params: schema"}:
+        found[name] = json.dumps(found[name], ensure_ascii=False)
+    return {name: value for name, value in found.items() if name != "params"}
+
+
+def _change(name: str, was: str, now: str) -> str:
+    """Long values are shown from just before the place where they differ."""
+    is_long = max(len(was), len(now)) > _SHOWN_CHARACTERS
+    same = next((at for at, char in enumerate(was) if char != now[at : at + 1]), len(was))
+    start = max(same - _SHOWN_CHARACTERS // 4, 0) if is_long else 0
+    end = start + _SHOWN_CHARACTERS
+    was, now = ("..." * (start > 0) + v[start:end] + "..." * (len(v) > end) for v in (was, now))
+    return f"{name.replace('params: ', 'in params, ')} was {was}, and is now {now}"
 
 
 def _changed(plan: Plan, what: str) -> InputError:

@@ -88,6 +88,13 @@ class JobReport(msgspec.Struct, kw_only=True):
     seconds: float = 0.0
     notes: list[str] = []
     error: str | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    """A chat model's, in the committed rows."""
+    tokens_per_s: float = 0.0
+    """Of prompts and answers together."""
+    waiting: str | None = None
+    """Why it is "waiting", if that is not for a worker."""
 
     @property
     def has_ended(self) -> bool:
@@ -122,6 +129,7 @@ class Reports:
         report = _FORMAT.load(encoded)
         if report.state in _LIVE_STATES and clock[0] - float(seen) > LIVE_S:
             report.state, report.done, report.rows_per_s = "interrupted", report.committed, 0.0
+            report.tokens_per_s, report.waiting = 0.0, None
         if cancel and report.state in ("queued", "interrupted"):
             report.state = "cancelled"
         return report

@@ -44,18 +44,18 @@ def column(values: Batch | Sequence[Any], depth: int = 0) -> pa.Array:
         values = [None if type(value) is float and math.isnan(value) else value for value in values]
         kinds = set(map(type, values)) - {type(None)}
     if kinds <= _NUMERIC and (len(kinds) > 1 or msgspec.Raw in kinds):
-        return _as_json(values, NUMBERS)
+        return as_json(values, NUMBERS)
     if kinds & {dict, list, tuple, np.ndarray}:
         if depth < _MAX_DEPTH and kinds == {dict}:
             return _of_dicts(values, depth + 1)
         if depth < _MAX_DEPTH and kinds <= {list, tuple, np.ndarray}:
             return _of_lists(values, depth + 1)
-        return _as_json(values, JSON)
+        return as_json(values, JSON)
     try:
         typed = pa.array(values)
     except _NO_FIT:
-        return _as_json(values, NUMBERS if kinds == {int} else JSON)
-    return _as_json(values, JSON) if len(kinds) > 1 and kinds & {bool, str} else typed
+        return as_json(values, NUMBERS if kinds == {int} else JSON)
+    return as_json(values, JSON) if len(kinds) > 1 and kinds & {bool, str} else typed
 
 
 def _of_array(array: np.ndarray) -> pa.Array:
@@ -77,7 +77,7 @@ def _of_dicts(values: Sequence[Any], depth: int) -> pa.Array:
     names = next(value for value in values if value is not None).keys()
     is_alike = all(value is None or value.keys() == names for value in values)
     if not (names and is_alike and all(isinstance(name, str) for name in names)):
-        return _as_json(values, JSON)
+        return as_json(values, JSON)
     fields = [column([value and value[name] for value in values], depth) for name in names]
     is_null = pa.array([value is None for value in values])
     return pa.StructArray.from_arrays(fields, list(names), mask=is_null)
@@ -87,7 +87,7 @@ def _of_lists(values: Sequence[Any], depth: int) -> pa.Array:
     rows = [value for value in values if value is not None]
     forms = {(row.dtype, row.shape[1:]) if isinstance(row, np.ndarray) else None for row in rows}
     if any(isinstance(row, np.ndarray) and not row.ndim for row in rows):
-        return _as_json(values, JSON)
+        return as_json(values, JSON)
     is_one_array = len(forms) == 1 and None not in forms
     items = column(np.concatenate(rows) if is_one_array else list(chain.from_iterable(rows)), depth)
     size, *other_sizes = set(map(len, rows))
@@ -115,7 +115,7 @@ def spread(array: pa.Array, places: Any, rows: int) -> pa.Array:
     return array.take(pa.array(indices, mask=indices < 0))
 
 
-def _as_json(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
+def as_json(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     texts = [None if value is None else _encode(value) for value in values]
     for at, text in enumerate(texts):
         if text and b"null" in text:

@@ -18,6 +18,8 @@ FAULT = f"{OWN}fault"
 MENDED = f"{OWN}mended"
 """The names of the columns in which this row had a value that `mending` has replaced."""
 OUTPUT = f"{OWN}output"
+ANSWER = f"{OWN}answer"
+"""In an output that has a language model's details too, the field with the answer itself."""
 ERROR = f"{OWN}error"
 """A failed row's line of the error file."""
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from batchwell.files import figures
 from batchwell.store.reports import JobReport
 
 _FORMAT = "{percentage:3.0f}%|{bar}| {n:,} of {total:,} rows, {desc}"
@@ -47,12 +48,13 @@ class Bar:
 def _details(report: JobReport) -> str:
     counts = {"failed": report.failed, "empty": report.empty, "truncated": report.truncated}
     parts = [
-        f"{report.rows_per_s:,.0f} rows/s",
+        f"{figures.rate(report.rows_per_s)} rows/s",
+        figures.tokens(report),
         *(f"{n:,} {what}" for what, n in counts.items() if n),
     ]
     if report.state in ("starting", "waiting"):
-        parts.append("waiting for a worker")
+        parts.append(figures.waiting(report))
     elif report.state == "running" and report.rows_per_s and report.total:
         seconds = round((report.total - report.done) / report.rows_per_s)
         parts.append(f"{datetime.timedelta(seconds=seconds)} left")
-    return ", ".join(parts)
+    return ", ".join(filter(None, parts))

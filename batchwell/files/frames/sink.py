@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from batchwell.data.answer_schemas import quoted
 from batchwell.errors import InputError
 from batchwell.files import causes
 from batchwell.files.arrow import cells, columns, tables
@@ -66,7 +67,8 @@ class FrameSink(Sink):
     def _laid_out(self, part: pa.Table) -> pa.Table:
         added = layout.outputs(part, self._output_column, self._names)
         if self._error_column:
-            texts = pa.array([each.cause for each in causes.failures([part])], pa.string())
+            failed = causes.failures([part])
+            texts = pa.array([each.cause + quoted(each.answer) for each in failed], pa.string())
             places = np.flatnonzero(part[tables.ERROR].is_valid().to_numpy())
             added[self._error_column] = cells.spread(texts, places, len(part))
         return pa.table(added)

@@ -12,6 +12,7 @@ from batchwell.errors import InputError
 from batchwell.files.arrow import cells, columns, selection, tables
 from batchwell.files.frames import objects
 from batchwell.files.frames.frame import Frame, place_of
+from batchwell.files.input.prompt import Prompt
 from batchwell.files.input.readers.file import FRAGMENT_ROWS
 from batchwell.files.input.source import Fragments, RowSource
 from batchwell.files.plan import Plan
@@ -34,11 +35,14 @@ class FrameSource(RowSource):
         self.estimate = self._rows = (
             frame.rows if plan.limit is None else min(frame.rows, plan.limit)
         )
-        self.column = plan.column or self._only_plausible()
-        """The plan's `column`, or the one chosen if it has none."""
+        self.column = plan.column if plan.asked_columns else self._only_plausible()
+        """The plan's `column`, or the one chosen if it names none."""
         heading = pa.table(self._unread(0))
-        asked = selection.inputs(self.column, heading).values() if frame.names else ()
-        self._sent = {name: place_of(name, frame.names) for name in asked}
+        if plan.prompt:
+            inputs = Prompt(plan, heading.column_names).inputs
+        else:
+            inputs = selection.inputs(self.column, heading) if frame.names else {}
+        self._sent = {name: place_of(name, frame.names) for name in inputs.values()}
 
     def fragments(self) -> Fragments:
         step = self._frame.rows_at_once or self._rows or 1

@@ -12,12 +12,22 @@ from batchwell.data import batches
 from batchwell.data.failures import renumbered
 from batchwell.errors import BatchwellError, InputError, PredictorError
 from batchwell.files.arrow import cells, mending
-from batchwell.files.arrow.tables import ERROR, OUTPUT
-from batchwell.files.causes import Causes
+from batchwell.files.arrow.tables import ERROR, OUTPUT, schema_of
+from batchwell.files.causes import Causes, RowFailure, failures
+from batchwell.files.inflight.answers import Answers
 from batchwell.files.input.feed import Section
+from batchwell.files.output import layout
 from batchwell.partial import PartialResult
 
 _SHOWN_CHARACTERS = 200
+
+
+class Exchange(NamedTuple):
+    row: int
+    input: Any
+    """None if the row was not sent."""
+    output: Any
+    failure: RowFailure | None
 
 
 class Outcome(NamedTuple):
@@ -26,25 +36,46 @@ class Outcome(NamedTuple):
     empty: int
     truncated: int
     section: Section
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
     def first_results(self, most: int) -> Iterator[tuple[str | None, Any]]:
         """The input, as the error file would quote it, and the output of rows that have one."""
-        outputs = self.table[OUTPUT]
+        outputs, _ = layout.split(self.table)
         with_outputs = (at for at in map(int, self.section.sent) if outputs[at].is_valid)
         for at in islice(with_outputs, most):
             with suppress(OverflowError, ValueError):  # Such as a date that Python cannot hold.
                 yield _shown(self.section, at), outputs[at].as_py()
 
+    def exchanges(self) -> Iterator[Exchange]:
+        """Every row, with all that the model was sent. This is for a trial of a few rows."""
+        section, outputs = self.section, cells.values(layout.split(self.table)[0])
+        sent = section.inputs.get(None)
+        texts = cells.values(sent) if isinstance(sent, pa.Array) else sent or []
+        inputs = dict(zip(section.sent.tolist(), texts, strict=False))
+        failed = {each.row: each for each in failures([self.table])}
+        for at, row in enumerate(range(section.first_row, section.first_row + section.rows)):
+            quoted = _shown(section, at) if at in section.sent else None
+            yield Exchange(row, inputs.get(at, quoted), outputs[at], failed.get(row))
 
-def of(section: Section, result: PartialResult | None, causes: Causes) -> Outcome:
+
+def of(
+    section: Section, result: PartialResult | None, causes: Causes, answers: Answers | None
+) -> Outcome:
     """`result` is None if the section had nothing to send. `causes` learns of the failures."""
     failed: dict[int, BatchwellError] = {at: InputError(why) for at, why in section.faults.items()}
-    outputs = pa.nulls(section.rows)
+    outputs, tokens = pa.nulls(section.rows), (0, 0)
     if result is not None:
         # The worker's number for the row counts from the section's start, so it is left out.
         failed |= {int(section.sent[row]): renumbered(e, None) for row, e in result.errors.items()}
-        if batches.count(result.outputs):
-            outputs = _spread(result.outputs, section.sent[result.rows], section.rows)
+        answered = section.sent[result.rows]
+        if len(answered) and answers:
+            found = answers.read(result.outputs)
+            outputs = cells.spread(found.column, answered, section.rows)
+            failed |= {int(answered[at]): error for at, error in found.errors.items()}
+            tokens = found.prompt_tokens, found.completion_tokens
+        elif len(answered):
+            outputs = _spread(result.outputs, answered, section.rows)
     errors = pa.nulls(section.rows, pa.binary())
     if places := sorted(failed):
         lines = [
@@ -58,11 +89,15 @@ def of(section: Section, result: PartialResult | None, causes: Causes) -> Outcom
         section.rows - len(section.sent) - len(section.faults),
         len(result.truncated) if result else 0,
         section,
+        *tokens,
     )
 
 
-def initial_schema(kept: pa.Schema) -> pa.Schema:
-    return pa.schema([*kept, (OUTPUT, pa.null()), (ERROR, pa.binary())])
+def initial_schema(kept: pa.Schema, answers: Answers | None) -> pa.Schema:
+    if answers is None:
+        return pa.schema([*kept, (OUTPUT, pa.null()), (ERROR, pa.binary())])
+    output = schema_of(pa.table({OUTPUT: pa.nulls(0, answers.kind)}))
+    return pa.schema([*kept, *output, (ERROR, pa.binary())])
 
 
 def _spread(values: batches.Batch, places: batches.Indices | list[int], rows: int) -> pa.Array:

@@ -16,6 +16,7 @@ from batchwell.errors import (
 from batchwell.files.arrow.tables import OUTPUT
 from batchwell.files.causes import Causes
 from batchwell.files.inflight import chunks, outcome
+from batchwell.files.inflight.answers import Answers
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.pacing import SECTIONS, Pacing
 from batchwell.files.input.feed import Feed, Section
@@ -51,11 +52,13 @@ class Window:
         feed: Feed,
         causes: Causes,
         pacing: Pacing,
+        answers: Answers | None,
     ) -> None:
         self._revisions, self._owner = revisions, pins.of_file_job(id)
         self._app, self._store, self._id = app, app.store, id
         self._plan, self._model, self._feed, self._causes = plan, model, feed, causes
-        self._pacing = pacing
+        self._pacing, self._answers = pacing, answers
+        self._params = answers.params if answers else plan.params
         self._in_flight: list[_InFlight] = []
         self._to_free: list[str] = []
         self._has_input_ended = False
@@ -89,7 +92,8 @@ class Window:
                 if not self._in_flight:
                     return None
                 section, job = self._in_flight[0].section, self._in_flight[0].job
-                return outcome.of(section, job.get(_LOOK_EVERY_S) if job else None, self._causes)
+                result = job.get(_LOOK_EVERY_S) if job else None
+                return outcome.of(section, result, self._causes, self._answers)
             except ResultTimeoutError:
                 patience.restart()
             except (RedisUnavailableError, OverloadedError, LostError) as error:
@@ -146,7 +150,7 @@ class Window:
             rows=rows,
             chunk_rows=size,
             model=self._model,
-            params=self._plan.params,
+            params=self._params,
             owner=self._owner,
         )
         entry.job = Handle(self._app.backend, self._to_free.pop())

@@ -14,6 +14,7 @@ from batchwell.files.arrow import casting, cells, columns, inference, selection,
 from batchwell.files.input import sendable
 from batchwell.files.input.column_types import ColumnTypes, listed
 from batchwell.files.input.file_rows import FileRows
+from batchwell.files.input.prompt import Prompt
 from batchwell.files.input.source import RowSource
 from batchwell.files.input.spool import Spool
 from batchwell.files.plan import STDIN, Plan
@@ -45,8 +46,8 @@ class Section(NamedTuple):
 class Feed:
     def __init__(self, source: RowSource, plan: Plan) -> None:
         self._source, self._plan = source, plan
-        self._has_paths = plan.paths or plan.by_reference or source.has_file_rows
-        self._reads_files = self._has_paths and not plan.by_reference
+        has_paths = plan.paths or plan.by_reference or source.has_file_rows
+        self._reads_files = has_paths and not plan.by_reference
         self._files = FileRows(source.folder, plan, source.roots)
         self._open = ExitStack()
         self._fragments: Iterator[pa.Table] = self._open.enter_context(closing(source.fragments()))
@@ -55,8 +56,13 @@ class Feed:
         self.next_row = 0
         try:
             sample = self._sample()
-            self.inputs = selection.inputs(plan.column, sample)
             names = tables.users_columns(sample)
+            self._prompt = Prompt(plan, names, source.has_file_rows) if plan.prompt else None
+            if self._prompt:
+                self.inputs, self._paths = self._prompt.inputs, self._prompt.path_columns
+            else:
+                self.inputs = selection.inputs(plan.column, sample)
+                self._paths = set(self.inputs.values() if has_paths else ())
             self._kept = plan.keep and [columns.find(name, names) for name in plan.keep]
             self._types = ColumnTypes(plan, sample, self._may_be_typed)
             if plan.infer_types:
@@ -70,9 +76,9 @@ class Feed:
         self._media = {field.name for field in sample.schema if field.metadata == tables.MEDIA}
         self._lists = [text for text in plan.column if selection.is_list(text, names)]
         self._first_rows = sample[:_ROWS_TO_JUDGE]
-        if self._lists:
+        if self._lists and not self._prompt:
             source.note(f"The model gets the columns {listed(list(map(str, self.inputs)))}.")
-        if not plan.column and len(names) > 1:
+        if not plan.asked_columns and len(names) > 1:
             chosen = self.inputs[None]
             source.note(f"The model gets the column {chosen!r}. For another, give --column.")
 
@@ -83,7 +89,7 @@ class Feed:
 
     def advice_on_types(self) -> str | None:
         """For a model that has failed, and that gets numbers as text."""
-        if self._has_paths or self._plan.infer_types or self._source.is_in_memory:
+        if self._paths or self._prompt or self._plan.infer_types or self._source.is_in_memory:
             return None
         names = [n for n in sorted(self._texts) if inference.is_numeric(self._first_rows[n])]
         advice = "For numbers, give --infer-types or --dtype."
@@ -118,15 +124,16 @@ class Feed:
         if self._plan.limit is not None:
             rows = min(rows, self._plan.limit - self.next_row)
         fragments: list[pa.Table] = []
-        files: dict[str, list[Any]] = {name: [] for name in self.inputs.values()}
-        room = nbytes
+        files: dict[str, list[Any]] = {name: [] for name in self._paths}
+        room, around = nbytes, self._prompt.nbytes if self._prompt else 0
+        rows = min(rows, 1 + nbytes // around) if around else rows
         while rows > 0 and room > 0:
             most = min(rows, self._files.at_once) if self._reads_files else rows
             if not (fragment := self._next_fragment(most, room)):
                 break
             fragments.append(self._with_inputs(fragment))
-            rows, room = rows - len(fragment), room - fragment.nbytes
-            for name in files if self._has_paths else ():
+            rows, room = rows - len(fragment), room - fragment.nbytes - around * len(fragment)
+            for name in files:
                 found = self._files.load(cells.values(cells.plain(fragments[-1][name])))
                 files[name] += found
                 room -= sum(len(each) for each in found if isinstance(each, str | bytes))
@@ -142,7 +149,7 @@ class Feed:
     def _may_be_typed(self, name: str) -> bool:
         """A column that is neither sent nor kept fails no row, and a path stays text."""
         if name in self.inputs.values():
-            return not self._has_paths
+            return name not in self._paths
         return self._kept is None or name in self._kept
 
     def _infer_types(self) -> None:
@@ -168,7 +175,7 @@ class Feed:
         if len(self._held):
             cause = self._held[tables.FAULT].drop_null().to_pylist() or ["Its rows are empty."]
             raise InputError(f"The input begins with no row that can be read. {cause[0]}")
-        names = [asked.rpartition("=")[2] for asked in self._plan.column] or ["text"]
+        names = [asked.rpartition("=")[2] for asked in self._plan.asked_columns] or ["text"]
         return pa.schema(dict.fromkeys(names, pa.string())).empty_table()
 
     def _next_fragment(self, rows: int, nbytes: int | None = None) -> pa.Table | None:
@@ -209,22 +216,29 @@ class Feed:
         self, fragments: list[pa.Table], files: dict[str, list[Any]], nbytes: int
     ) -> Section:
         table = tables.join(fragments)
+        faults = tables.faults_of(table)
+        for found in files.values():
+            faults |= {at: str(e) for at, e in enumerate(found) if isinstance(e, InputError)}
+        if self._prompt:
+            prompts, unfit = self._prompt.fill(fragments, files)
+            faults = unfit | faults
+            sent = np.flatnonzero([bool(p) and at not in faults for at, p in enumerate(prompts)])
+            quoted = {name: cells.plain(table[column]) for name, column in self.inputs.items()}
+            texts: Inputs = {None: [prompts[at] for at in sent]}
+            return Section(self.next_row, self._keep(table), quoted, texts, sent, faults, nbytes)
         given = {
             name: sendable.as_floats(cells.plain(table[name])) for name in self.inputs.values()
         }
-        faults = tables.faults_of(table)
         for name in self._media & given.keys():
             given[name], elsewhere = sendable.media(given[name], name)
             faults = elsewhere | faults
-        values = files if self._has_paths else {}
+        values = dict(files)
         for name, column in given.items():
             if name not in values and sendable.is_in_doubt(column.type):
                 # From each fragment, as the type that joins them may be JSON, which has no bytes.
                 pieces = [cells.plain(fragment[name]) for fragment in fragments]
                 values[name], refused = sendable.values(pieces, name)
                 faults = refused | faults
-        for found in files.values():
-            faults |= {at: str(e) for at, e in enumerate(found) if isinstance(e, InputError)}
         is_sent = ~np.logical_and.reduce(list(map(_is_empty, given.values())))
         if self._reads_files:
             is_sent &= [not all(map(_is_blank, row)) for row in zip(*files.values(), strict=True)]

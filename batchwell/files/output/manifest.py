@@ -33,6 +33,8 @@ class Counts(msgspec.Struct):
     failed: int = 0
     empty: int = 0
     truncated: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
 
 
 class Manifest(msgspec.Struct, kw_only=True):

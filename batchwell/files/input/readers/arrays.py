@@ -66,7 +66,7 @@ def read_npz(file: File) -> Iterator[pa.Table]:
     ]
     if not arrays:
         raise InputError("it is a zip file with no arrays or sheets in it. Unpack it first.")
-    names = selection.reach(file.plan.column, [array.name for array in arrays])
+    names = selection.reach(file.plan.asked_columns, [array.name for array in arrays])
     asked = [array for array in arrays if array.name in names]
     if len(lengths := {array.rows for array in asked or arrays}) > 1:
         listed = ", ".join(f"{array.name} has {array.rows or 0:,}" for array in arrays)

@@ -47,9 +47,9 @@ class File(ExitStack):
 
     def used(self, names: list[str]) -> list[str]:
         """Those of its columns that the job may send or keep."""
-        if self.plan.keep is None or not self.plan.column:
+        if self.plan.keep is None or not self.plan.asked_columns:
             return names
-        return selection.reach((*self.plan.column, *self.plan.keep), names)
+        return selection.reach((*self.plan.asked_columns, *self.plan.keep), names)
 
     @property
     def bytes_read(self) -> int:

@@ -71,7 +71,7 @@ def _by_text(file: File) -> str:
     """For standard input, .txt and names that say nothing. Excel saves tables as .txt too."""
     plan = file.plan
     if json_rows.begins(file.text.head):
-        if file.suffix != ".txt" or plan.column:
+        if file.suffix != ".txt" or plan.asked_columns:
             return "json"
         raise InputError("it could be JSON or plain lines. Give --format json or --format lines.")
     if plan.delimiter or plan.header_line is not None:

@@ -66,11 +66,13 @@ def with_exact_names(sample: Sequence[Row], plan: Plan) -> Row | None:
     if sample and selection.ALL in plan.column:  # Under the header, a * is a footnote or a rating.
         span = _usual_span(sample)
         sample = sample[: 1 + next(at for at, row in enumerate(sample) if row.span >= span)]
-    return _with_names(sample, plan.column)
+    return _with_names(sample, plan.asked_columns)
 
 
 def with_listed_names(sample: Sequence[Row], plan: Plan) -> Row | None:
-    return _with_names(sample, [name for text in plan.column for name in selection.mentioned(text)])
+    return _with_names(
+        sample, [name for text in plan.asked_columns for name in selection.mentioned(text)]
+    )
 
 
 def _with_names(sample: Sequence[Row], names: Sequence[str]) -> Row | None:
@@ -153,7 +155,9 @@ def _names(cells: list[str], below: Sequence[Row], plan: Plan) -> list[str]:
     width = max(Row(0, cells).span, min(filled, len(cells))) if cells else filled
     tables.require_few(width)
     names: dict[str, None] = {}
-    asked = set(selection.reach(plan.column, [mending.value(cell).strip() for cell in cells]))
+    asked = set(
+        selection.reach(plan.asked_columns, [mending.value(cell).strip() for cell in cells])
+    )
     for number, cell in enumerate((cells + [""] * width)[:width], 1):
         name = mending.value(cell).strip() or f"column_{number}"
         if name in names and name in asked:
