@@ -70,10 +70,10 @@ def of(
         failed |= {int(section.sent[row]): renumbered(e, None) for row, e in result.errors.items()}
         answered = section.sent[result.rows]
         if len(answered) and answers:
-            found = answers.read(result.outputs)
-            outputs = cells.spread(found.column, answered, section.rows)
-            failed |= {int(answered[at]): error for at, error in found.errors.items()}
-            tokens = found.prompt_tokens, found.completion_tokens
+            read = answers.read(result.outputs)
+            outputs = cells.spread(read.column, answered, section.rows)
+            failed |= {int(answered[at]): error for at, error in read.errors.items()}
+            tokens = read.prompt_tokens, read.completion_tokens
         elif len(answered):
             outputs = _spread(result.outputs, answered, section.rows)
     errors = pa.nulls(section.rows, pa.binary())
