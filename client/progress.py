@@ -73,7 +73,7 @@ def line(report: JobReport) -> str:
         doing.get(report.state) or (time_left(report) and f"{time_left(report)} left"),
         f"{report.failed:,} failed" if report.failed else "",
     ]
-    return printable(", ".join(filter(None, parts)))
+    return ", ".join(filter(None, parts))
 
 
 def rows(report: JobReport) -> str:

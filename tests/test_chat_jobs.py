@@ -16,7 +16,8 @@ import pytest
 from harness import new_site, until
 from rows import beside, json_lines, numbered, write_csv
 
-from batchwell import CancelledError, InputError
+from batchwell import CancelledError, InputError, JobReport
+from batchwell.files.frames import progress
 
 PROMPT_TOKENS, COMPLETION_TOKENS = 7, 3
 SCHEMA = {
@@ -37,6 +38,13 @@ COLUMNS = {
     "output_items": pa.list_(pa.struct({"price": pa.float64(), "tag": pa.json_()})),
     "output_any": pa.json_(),
 }
+OWN = """
+import json, batchwell
+
+class Own(batchwell.Predictor):
+    async def predict_row(self, row, schema=None, choices=None):
+        return json.loads(row)
+"""
 
 
 class Parrot(BaseHTTPRequestHandler):
@@ -88,9 +96,11 @@ def site(server, tmp_path_factory):
             f'default_model = "llm"\nread_roots = ["{root}"]\nwrite_roots = ["{root}"]\n'
             f"[models.llm]\n{chat}\n[models.configured]\n{chat}\n"
             'options = { details = true, schema = { type = "object" } }\n'
+            '[models.own]\npredictor = "own:Own"\n'
             '[models.echo]\npredictor = "predictors:Echo"\n'
-            '[models.lookup]\nkind = "lookup"\noptions = { table = "none" }\n'
+            '[models.piped]\nkind = "pipeline"\nsteps = ["echo"]\n'
         )
+        site.write("own.py", OWN)
         site.worker()
         yield site
 
@@ -191,6 +201,15 @@ def test_options_in_the_models_config_give_no_wrong_result(run):
     assert json_lines(output) == [{"text": "a", "output": "a"}]
 
 
+def test_the_answers_of_a_users_own_predictor_are_checked_too(run):
+    _, output = run(['{"count": 1}', '{"count": "1"}'], model="own", schema=SCHEMA)
+    assert pq.read_table(output)["output_count"].to_pylist() == [1, None]
+    _, output = run(['"a"', '["a"]'], model="own", choices="a,b")
+    assert pq.read_table(output)["output"].to_pylist() == ["a", None]
+    _, output = run(["1"], model="own", params={"schema": "public"})  # It may mean anything there.
+    assert pq.read_table(output)["output"].to_pylist() == [1]
+
+
 class Triage(pydantic.BaseModel):
     team: Literal["cards", "other"] = "other"
     code: str
@@ -228,7 +247,7 @@ def test_a_prompt_over_a_frame_for_any_model(site):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"model": "lookup", "choices": "a,b"}, "--choices is for a chat model"),
+        ({"model": "piped", "choices": "a,b"}, "--choices is for a chat model"),
         ({"model": "echo", "system": "a"}, "no parameter 'system'"),
         ({"column": ["text", "b=text"]}, "put several in a --prompt"),
         ({"system": "a", "params": {"system": "b"}}, "given twice"),
@@ -311,13 +330,21 @@ def test_a_job_says_why_it_waits_for_a_server(site, server, tmp_path):
         input = numbered(tmp_path / "in.csv", 5)
         process = site.start("batchwell", "run", input, "-o", tmp_path / "out.csv")
         until(lambda: "rows/s, Waiting for the model's server" in process.log())
-        (report,) = (each for each in site.client.jobs() if not each.has_ended)
-        assert report.state == "waiting" and "Back soon" in report.waiting
+        (report,) = until(lambda: [r for r in site.client.jobs() if "soon" in (r.waiting or "")])
+        assert report.state == "waiting"
         assert "Back soon" in site.run("batchwell", "jobs", report.id).stdout
     finally:
         server.is_away = False
     assert process.wait(60) == 0
     assert "tokens/s (35 in, 15 out)" in site.run("batchwell", "jobs", report.id).stdout
+
+
+def test_a_notebooks_bar_has_slow_rates_tokens_and_the_wait(capsys):
+    report = JobReport(id="a", state="waiting", total=9, rows_per_s=0.42, waiting="Away\x1b.")
+    report.prompt_tokens, report.completion_tokens, report.tokens_per_s = 1200, 30, 25.4
+    progress.Bar().show(report)
+    assert "0.4 rows/s, 25 tokens/s (1,200 in, 30 out), Away" in (shown := capsys.readouterr().err)
+    assert "Away\x1b" not in shown
 
 
 def test_a_detached_job_has_the_same_columns(site, run):

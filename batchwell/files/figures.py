@@ -19,4 +19,5 @@ def tokens(report: JobReport) -> str:
 
 
 def waiting(report: JobReport) -> str:
-    return (report.waiting or "waiting for a worker").rstrip(".")
+    """It may quote a server, whose words must not control a terminal."""
+    return "".join(filter(str.isprintable, report.waiting or "waiting for a worker")).rstrip(".")

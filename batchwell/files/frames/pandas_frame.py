@@ -67,9 +67,9 @@ def _series(column: pa.ChunkedArray) -> pd.Series:
 
 def _objects(column: pa.Array) -> Iterable[Any]:
     """Lists of numbers as arrays, and other values as Python's."""
-    present = column.drop_null()
-    if not cells.is_list(column.type) or (items := cells.as_numpy(cells.items_of(present))) is None:
+    if not cells.is_list(column.type) or (items := cells.as_numpy(cells.items_of(column))) is None:
         return cells.values(column)
+    present = column.drop_null()  # Only now, as it fails on a JSON column that is all null.
     items = items.copy()  # Arrow's memory is read-only.
     if pa.types.is_fixed_size_list(column.type):
         rows = iter(items.reshape(len(present), column.type.list_size, *items.shape[1:]))
