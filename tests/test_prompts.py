@@ -157,7 +157,7 @@ def fields(**properties):
         ({"schema": '{"type": "object",}'}, "not JSON.*line 1"),
         ({"schema": [1]}, "JSON object"),
         ({"schema": {"team": "string"}}, "any answer would fit"),
-        ({"schema": fields(a={"type": "text"})}, r"wrong at \$.properties.a.type"),
+        ({"schema": fields(a={"type": "text"})}, r"wrong at \$.properties.a.type.*'string'"),
         ({"schema": fields(a={"pattern": "("})}, "regex"),
         ({"schema": {"$schema": []}}, "draft"),
         ({"schema": {"maximum": 2**70}}, "64 bits"),

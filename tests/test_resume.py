@@ -164,7 +164,7 @@ def test_it_refuses_to_resume_with_another_input_or_other_options(cluster, tmp_p
     input, output = numbered(tmp_path / "in.csv", 500), tmp_path / "out.jsonl"
     params, text, times = stop_halfway(cluster, input, output), input.read_bytes(), input.stat()
     for options, cause in [
-        ({"params": params | {"scale": 2}}, "params was"),
+        ({"params": params | {"scale": 2}}, "in params, scale was"),
         ({"params": params, "limit": 400}, "limit was"),
     ]:
         with pytest.raises(InputError, match=f"Cannot resume.*{cause}.*--restart"):

@@ -116,7 +116,8 @@ def _validator(encoded: str) -> Any:
         for target in _targets(schema):  # One may lie under a key that the draft does not know.
             kind.check_schema(target)
     except jsonschema.SchemaError as error:
-        said = error.message[:_SHOWN_CHARACTERS]
+        # Of a wrong "type", only the first cause says which types there are.
+        said = (error.context[0] if error.context else error).message[:_SHOWN_CHARACTERS]
         raise InputError(f"The schema is wrong at {error.json_path}: {said}.") from None
     except RecursionError:
         raise InputError("The schema is nested too deeply.") from None
