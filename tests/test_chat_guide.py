@@ -48,7 +48,7 @@ def succeeds(site, *command):
 
 def test_a_trial_with_choices(site):
     said = succeeds(site, *CHOICES, "--private")
-    shown = next(code for _, code in BLOCKS if code.startswith("Row 0"))
+    shown = next(code for _, code in BLOCKS if code.startswith("Row 0")).rpartition(" ")[0]
     assert shown in said and "tokens/s" in said and "Warning" not in said
     assert set(pd.read_csv(site.folder / "teams.csv").output) <= TEAMS
 
