@@ -374,6 +374,7 @@ def test_models_that_cannot_run_are_refused_with_what_to_use(tmp_path):
 
 
 def test_the_precision_that_is_asked_for_is_used(source):
+    assert load(source, precision="auto").precision == "fp32"
     chat = load(source, precision="bf16")
     assert chat.precision == "bf16" and chat._backend._engine._batcher._kv.dtype == torch.bfloat16
     assert set(ask(chat, ROWS, choices=["yes", "no"])) <= {"yes", "no"}

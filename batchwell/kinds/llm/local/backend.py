@@ -42,7 +42,8 @@ class Local:
         self._vocabulary = Vocabulary(tokenizer.wrapper, exact)
         self._template = Template(tokenizer.wrapper, self._vocabulary.ends)
         self._constraints = Constraints(self._vocabulary.guidance)
-        kind.choice, model = loading.tuned(exact, tokenizer, settings.precision, device)
+        wanted = loading.wanted_precision(folder, settings, device)
+        kind.choice, model = loading.tuned(exact, tokenizer, wanted, device)
         del exact
         sizes = loading.sizes(model, settings)
         batcher = Batcher(model, sizes)

@@ -22,8 +22,22 @@ from batchwell.kinds.llm.local.batching import Sizes
 _OF_HOST, _OF_CARD = 0.1, 0.7
 
 
+def wanted_precision(folder: Path, settings: ModelSettings, device: torch.device) -> str:
+    """What `auto` means here. A language model seldom passes the tuner's check at 16 bits.
+
+    So a CPU does not spend its start on that check, and a card does not give up half its memory
+    for a model that was published at bf16.
+    """
+    if settings.precision not in (None, "auto"):
+        return str(settings.precision)
+    if device.type != "cuda":
+        return "fp32"
+    is_bf16 = pretrained.config(folder, settings).dtype == torch.bfloat16
+    return "bf16" if is_bf16 and "bf16" in precision.fast_precisions(device) else "auto"
+
+
 def tuned(
-    exact: Any, tokenizer: pretrained.Tokenizer, asked: str | None, device: torch.device
+    exact: Any, tokenizer: pretrained.Tokenizer, asked: str, device: torch.device
 ) -> tuple[Choice, Any]:
     """The model on its device, with the fewest bits that are asked for or that pass the check."""
 
