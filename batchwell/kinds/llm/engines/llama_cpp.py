@@ -83,12 +83,10 @@ class LlamaCpp(Engine):
         return fields
 
     async def route(self, server: api.Api, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """Its chat route parses the answer for tools and thoughts, and fails on some texts."""
+        """Its chat route takes thoughts out of an answer, and lets JSON begin with a fence."""
         rest = dict(body)
-        prompt = (await server.post("/apply-template", {"messages": rest.pop("messages")}))[
-            "prompt"
-        ]
-        return "/v1/completions", rest | {"prompt": prompt}
+        filled = await server.post("/apply-template", {"messages": rest.pop("messages")})
+        return "/v1/completions", rest | {"prompt": filled["prompt"]}
 
     def advice(self, refusal: str) -> str:
         if "context size" not in refusal:
