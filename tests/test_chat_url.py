@@ -44,6 +44,11 @@ def test_parameters_and_details_travel_in_openais_words(mock):
     }
 
 
+def test_it_has_an_example_which_loading_does_not_send(mock):
+    example = load(mock).predictor.example
+    assert example and example not in str(mock.seen)
+
+
 def test_nothing_from_openais_variables_is_sent(mock, monkeypatch):
     for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
         monkeypatch.setenv(f"OPENAI_{name}", "secret")

@@ -20,6 +20,7 @@ from batchwell import (
     Predictor,
     PredictorError,
 )
+from batchwell.store.rates import Rates
 from batchwell.testing import InProcess
 
 CONFIG = """
@@ -34,6 +35,14 @@ max_batch_rows = 4
 timeout_s = 1
 [models.doubles]
 predictor = "row_predictors:Doubles"
+"""
+LIMITED = """
+[models.rows]
+predictor = "row_predictors:Rows"
+max_rows_per_s = {rows}
+[models.probe]
+predictor = "predictors:Probe"
+max_rows_per_s = {probe}
 """
 
 
@@ -208,6 +217,46 @@ def test_workers_share_a_limit_on_rows_a_second(site):
         # Only a lower bound, which a slow machine cannot break: it may delay the first rows.
         assert job.get(60) and job.timings().total_s > (60 - 20) / 20
     assert all(site.report(worker).models["Rows"].rows for worker in workers)
+
+
+def test_under_a_limit_requests_go_first_and_cancelled_rows_never_begin(site):
+    configured(site, LIMITED.format(rows=20, probe=0.5)).worker()
+    log = site.log()
+    job = site.client.submit(list(range(5000)), "rows", log.params)
+    until(log.rows)
+    assert column(site.client.infer(["live"], "rows", timeout=60)) == ["live"]
+    job.cancel()
+
+    log = site.log()
+    job = site.client.submit([0, 1, 2], "probe", log.params)
+    until(log.rows)
+    job.cancel()
+    until(lambda: not site.redis.exists("batchwell:leases"))
+    begun = log.rows()
+    site.client.infer(["after"], "probe", log.params, timeout=60)
+    assert log.rows() == [*begun, "after"]
+
+
+def test_a_higher_limit_holds_at_once(site):
+    rates = Rates(site.redis)
+    assert rates.reserve("it", 2, 0.001) == 0
+    assert 1900 < rates.reserve("it", 1, 0.001) <= 2000
+    assert rates.reserve("it", 1, 100) <= 0.03
+
+
+def test_a_stopping_worker_gives_back_rows_that_wait_for_a_server_or_the_limit(site):
+    worker = configured(site, LIMITED.format(rows=1000, probe=0.001)).worker()
+    log, ((gate,), rows) = site.log(), gated(site, 1, "away")
+    away, limited = (
+        site.client.submit(rows, "rows"),
+        site.client.submit([0, 1], "probe", log.params),
+    )
+    until(lambda: log.rows() and site.report(worker).models["rows"].waiting)
+    worker.terminate()
+    assert worker.wait(60) == 0
+    gate.open()
+    configured(site, LIMITED.format(rows=1000, probe=1000)).worker()
+    assert (column(away.get(60)), column(limited.get(60))) == (rows, [0, 1])
 
 
 def test_in_process_it_runs_inside_another_loop_and_raises_the_rows_own_error():

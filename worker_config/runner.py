@@ -16,6 +16,10 @@ from batchwell.timings import Timings
 CHUNKS_PER_REPLICA = 2
 """One in the model, and one being fetched and prepared. With so few, a faster GPU takes more."""
 
+LAST_S = 15.0
+"""How long a worker that is stopping goes on with work that may not end soon: a stream, or rows
+that wait for a server or for the rate limit. Then it leaves that work to another."""
+
 
 class Sink(Protocol):
     def begin(self) -> None:

@@ -26,6 +26,8 @@ class Kind(Predictor, Generic[P]):
     """Its sources, if they have been fetched already to tell its kind."""
     warming: ClassVar[dict[str, Any]] = {}
     """The parameters with which the example is run to warm the model up."""
+    warms_up = True
+    """If not, the example is only shown to callers."""
     budget_scale = 1
     """Multiplies the default token budget, which applies if none is measured."""
     overlaps = False

@@ -58,7 +58,7 @@ class Calls:
         first, first_rows = micro_batch[0]
         batch = batches.join([batches.take(work.batch, rows) for work, rows in micro_batch])
         places = [(work, work.places[rows]) for work, rows in micro_batch]
-        self._rate_limit.wait_for(batches.count(batch))
+        self._await_turn(places)
         with self._announced(places, "predict", batch, *self._tokens(micro_batch)) as given:
             if first.run.is_careful:
                 batch, _ = self._prepare(first, batch, first.places[first_rows], given)
@@ -88,7 +88,7 @@ class Calls:
     def stream(self, work: RunState, credit: int) -> int | None:
         """Take one short turn. Returns the weight of its pieces, or None at the end."""
         if work.pieces is None:
-            self._rate_limit.wait_for(len(work.places))
+            self._await_turn([(work, work.places)])
             work.pieces = self._model.stream(work.batch, work.params)
         spent, ends = 0, time.monotonic() + _TURN_S
         with self._announced([(work, work.places)], "stream", work.batch):
@@ -102,6 +102,10 @@ class Calls:
         """Have the worker log where the predictor raised, unless it has lately done so."""
         if not isinstance(error, InputError | OutputError) and self._logged.add(error):
             self._pipe.send(Raised(tracebacks.outline(error)))
+
+    def _await_turn(self, places: MicroBatch) -> None:
+        self._rate_limit.wait_for(sum(len(rows) for _, rows in places))
+        _require_wanted(places)  # The wait may have been long.
 
     def _prepare(
         self, work: RunState, batch: Batch, places: Indices, given: list[Any]
@@ -129,8 +133,7 @@ class Calls:
 
         def announce(waiting: str | None) -> None:
             nonlocal last, began
-            if all(work.is_over for work, _ in places):
-                raise InputError("Nobody waits for these rows any more.")
+            _require_wanted(places)
             on_report()
             if time.monotonic() - last > _ANNOUNCE_AGAIN_S or waiting != began.waiting:
                 last, began = time.monotonic(), replace(began, waiting=waiting)
@@ -175,3 +178,8 @@ class Calls:
         rows, prepared = (size if hook == name else 0 for name in ("predict", "prepare"))
         ended = Ended(number, rows, seconds * part, prepared, part, tokens, padding)
         self._pipe.send(ended, can_wait=hook == "predict" and not self._model.places)
+
+
+def _require_wanted(places: MicroBatch) -> None:
+    if all(work.is_over for work, _ in places):
+        raise InputError("Nobody waits for these rows any more.")

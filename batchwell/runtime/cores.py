@@ -64,10 +64,15 @@ class Cores:
 class Places(Cores):
     """For rows that finish alone. Each takes one place, and all share the cores."""
 
-    def __init__(self, places: int, spare: int) -> None:
+    def __init__(self, places: int, spare: int, is_rate_limited: bool) -> None:
         super().__init__(overlaps=False, is_cpu=False)
         self.most_at_once = places
-        self.bulk_places = BulkPlaces(max(int(places * BULK_SHARE), 1), max(places - spare, 1))
+        self.bulk_places = BulkPlaces(
+            least=max(int(places * BULK_SHARE), 1),
+            most=max(places - spare, 1),
+            # Under a rate limit most places stand empty, so a job's share is of the turns to begin.
+            gap=round(1 / BULK_SHARE) - 1 if is_rate_limited else 0,
+        )
 
     @property
     def at_once(self) -> int:

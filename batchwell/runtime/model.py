@@ -59,7 +59,6 @@ class LoadedModel:
         self.places = (self._most_rows or self._of_kind("places", None) or _ROWS) if by_row else 0
         """How many rows are in flight, if it has `predict_row`. Otherwise 0."""
         self.signature = self._of_kind("signature", None)
-        self._warming = self._of_kind("warming", {})
         self._sketch: Sketch | None = None
         self._example: bytes | None = None
         stream = self._of_kind("stream_row", None) or own(predictor, "stream")
@@ -79,7 +78,8 @@ class LoadedModel:
         self._prepare = Hook(predictor.prepare) if self._has_prepare else Hook(lambda rows: rows)
         self.choice: Choice | None = self._of_kind("choice", None)
         if by_row:
-            self.cores: Cores = Places(self.places, self._of_kind("spare_places", 0))
+            spare = self._of_kind("spare_places", 0)
+            self.cores: Cores = Places(self.places, spare, bool(self.max_rows_per_s))
             self.budget = Budget(rows=1, tokens=1)
         else:
             self.cores = Cores(self._of_kind("overlaps", False), load.device == "cpu")
@@ -131,7 +131,8 @@ class LoadedModel:
         with suppress(BatchwellError):
             encoded = wire.dumps(batches.of_one(example))
             self._example = encoded if len(encoded) <= _MOST_EXAMPLE_BYTES else None
-        if not self._missing(params := self._warming, (self._prepare, self._predict)):
+        params, hooks = self._of_kind("warming", {}), (self._prepare, self._predict)
+        if self._of_kind("warms_up", True) and not self._missing(params, hooks):
             outputs = self.predict(self.prepare(batches.of_one(example), params)[0], params)
             with suppress(Exception):
                 self._sketch = tensors.sketch(batches.of_one(example), outputs, bool(self.kind))

@@ -38,6 +38,8 @@ class BulkPlaces:
     least: int = 1
     """While requests wait too."""
     most: float = math.inf
+    gap: int = 0
+    """How many micro-batches of waiting requests begin between two of chunks, at the least."""
 
 
 @dataclass
@@ -56,7 +58,7 @@ class Scheduler(Generic[Owner]):
         self._budget, self._bulk_places = budget, bulk_places or BulkPlaces()
         self._clock = clock
         self._lanes: dict[Lane, dict[Owner, _Waiting]] = {lane: {} for lane in Lane}
-        self._bulk_running = 0
+        self._bulk_running = self._passed_over = 0
         self._bulk_pause_s = 1.0
         self._bulk_waits_since = 0.0
 
@@ -115,12 +117,18 @@ class Scheduler(Generic[Owner]):
         self._bulk_pause_s = seconds * (part / BULK_SHARE - 1)
 
     def _next_lane(self) -> Lane:
-        has_waited = self._clock() - self._bulk_waits_since >= self._bulk_pause_s
-        is_due = has_waited and self._bulk_running < self._bulk_places.least
-        if self._has_bulk and (is_due or not self._lanes[Lane.INTERACTIVE]):
-            self._bulk_running += 1
-            return Lane.BULK
-        return Lane.INTERACTIVE
+        if not self._has_bulk:
+            return Lane.INTERACTIVE
+        is_due = (
+            self._clock() - self._bulk_waits_since >= self._bulk_pause_s
+            and self._bulk_running < self._bulk_places.least
+            and self._passed_over >= self._bulk_places.gap
+        )
+        if self._lanes[Lane.INTERACTIVE] and not is_due:
+            self._passed_over += 1
+            return Lane.INTERACTIVE
+        self._bulk_running, self._passed_over = self._bulk_running + 1, 0
+        return Lane.BULK
 
     def _group(self, costs: Numbers, oldest: int) -> Numbers:
         """Group rows of like cost, and return the first group that has one of the `oldest` rows."""

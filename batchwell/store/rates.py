@@ -1,17 +1,22 @@
-"""The limit on a model's rows a second, which all of its workers share.
+"""The limit on a model's rows a second, which all of its workers share. It is a leaky bucket.
 
-batchwell:rate:<model>   float   when its next rows may begin, by Redis's clock; expires just after
+batchwell:rate:<model>   hash   `rows` whose turns had not passed `at` that time by Redis's clock;
+                                expires just after they have
+
+It holds rows and not seconds, so that a new limit holds from the reload that brings it.
 """
 
 from batchwell.store.server import Server
 
 _RESERVE = """
-local rate, time = key('batchwell:rate:' .. ARGV[1]), now()
-local begins = math.max(tonumber(redis.call('GET', rate) or 0), time)
-local ends = begins + tonumber(ARGV[2])
+local bucket, time = key('batchwell:rate:' .. ARGV[1]), now()
+local rows, rows_per_s = tonumber(ARGV[2]), tonumber(ARGV[3])
+local held, at = unpack(redis.call('HMGET', bucket, 'rows', 'at'))
+local ahead = math.max((held or 0) - math.max(time - (at or time), 0) * rows_per_s, 0)
 even_if_full()
-redis.call('SET', rate, string.format('%.6f', ends), 'EX', math.ceil(ends - time) + 1)
-return string.format('%.6f', begins - time)
+redis.call('HSET', bucket, 'rows', ahead + rows, 'at', string.format('%.6f', time))
+redis.call('EXPIRE', bucket, math.ceil((ahead + rows) / rows_per_s) + 1)
+return string.format('%.6f', ahead / rows_per_s)
 """
 
 
@@ -19,6 +24,6 @@ class Rates:
     def __init__(self, server: Server) -> None:
         self._lua = server.lua()
 
-    def reserve(self, model: str, seconds: float) -> float:
-        """Take the model's next free turn of this length. Returns the seconds until it begins."""
-        return float(self._lua(_RESERVE, model, seconds))
+    def reserve(self, model: str, rows: int, rows_per_s: float) -> float:
+        """Take the model's next free turns. Returns the seconds until the first begins."""
+        return float(self._lua(_RESERVE, model, rows, rows_per_s))

@@ -14,14 +14,12 @@ from batchwell.data.wire import Buffer
 from batchwell.errors import CancelledError, LostError
 from batchwell.store.records import Stale
 from batchwell.store.streams import END, Streams
-from worker_config.runner import Requeue
+from worker_config.runner import LAST_S, Requeue
 
 if TYPE_CHECKING:
     from worker_config.node.host import Host
 
 _FULL_PAUSE_S = 0.05
-# How long a worker that is stopping lets a stream go on, before it leaves it to another.
-_LAST_S = 15.0
 
 
 class StreamSink:
@@ -65,7 +63,7 @@ class StreamSink:
 
     def _leave_if_stopping(self) -> None:
         if self._host.state == "stopping":
-            self._leaves = self._leaves or time.monotonic() + _LAST_S
+            self._leaves = self._leaves or time.monotonic() + LAST_S
             if time.monotonic() > self._leaves:
                 raise Requeue
 

@@ -1,6 +1,7 @@
 """One predictor process, seen from the worker: started, fed, and replaced when it dies or hangs."""
 
 import logging
+import math
 import os
 import queue
 import shutil
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import closing, suppress
@@ -25,7 +27,7 @@ from batchwell.system.processes import how_it_ended
 from batchwell.system.threads import Essential
 from batchwell.weights import sealing
 from worker_config.models.crashes import Crash, OpenCalls
-from worker_config.runner import Outputs, Requeue, Work
+from worker_config.runner import LAST_S, Outputs, Requeue, Work
 
 logger = logging.getLogger("batchwell")
 
@@ -52,6 +54,7 @@ class Replica:
         self._outcomes: dict[int, futures.Future[Outputs]] = {}
         self._held: dict[int, Work] = {}
         self._is_closed = False
+        self._leaves = math.inf
         self._load_failure: protocol.LoadFailed | None = None
         self._pauses: Iterator[float] = iter(())
         self._pieces: dict[int, queue.SimpleQueue[Buffer | None]] = {}
@@ -121,6 +124,7 @@ class Replica:
         """Finish the work that the model has begun, and abandon the rest."""
         with self._state:
             self._is_closed, pipe = True, self._pipe
+            self._leaves = min(self._leaves, time.monotonic() + LAST_S)
             self._state.notify_all()
         if pipe:
             _tell(pipe, protocol.Drain())
@@ -193,6 +197,8 @@ class Replica:
             hang = calls.hang(self._load.settings.timeout_s, by_row=bool(self.loaded.places))
             if hang and not pipe.is_readable(0):
                 raise hang
+            if (calls.is_held_back or calls.waiting) and time.monotonic() > self._leaves:
+                return  # Its worker is stopping. The process is ended, and its work goes back.
 
     def _on_message(self, pipe: Pipe, calls: OpenCalls, message: Message, body: memoryview) -> None:
         match message:

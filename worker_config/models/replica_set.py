@@ -1,7 +1,6 @@
 """Runs a model on its replicas: picks one for each request or chunk, and retries after a crash."""
 
 import itertools
-import math
 import threading
 import time
 from collections import Counter
@@ -140,10 +139,12 @@ class ReplicaSet(Runner):
 
     def _await_turn(self, rows: int) -> None:
         """Block until these rows may begin, under the limit that all workers share."""
-        seconds = rows / (self.settings.max_rows_per_s or math.inf)
+        limit = self.settings.max_rows_per_s
+        assert limit
+        seconds = rows / limit
         # Only a worker that is stopping gives up on Redis. It then keeps to the limit alone.
         with suppress(BatchwellError):
-            seconds = self._rates.reserve(self._model, seconds)
+            seconds = self._rates.reserve(self._model, rows, limit)
         time.sleep(seconds)
 
     def _hold(self, replica: Replica, lane: Lane, rows: int) -> None:

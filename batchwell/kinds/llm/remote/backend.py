@@ -30,7 +30,7 @@ def start(kind: Kind[Any], device: str) -> Backend:
     settings = kind.settings
     with ThreadPoolExecutor(1) as thread:  # This thread may have a running loop, as in a notebook.
         thread.submit(asyncio.run, _greet(settings)).result()
-    kind.example = None  # Warming up would cost money, and would wait for a server that is away.
+    kind.warms_up = False  # It would cost money, and would wait for a server that is away.
     return Remote(settings, settings.timeout_s * _SHARE_OF_TIMEOUT)
 
 
