@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -54,6 +55,8 @@ async def _obey(row):
             raise InputError("this row is too long")
         case "cancel itself":
             raise asyncio.CancelledError
+        case "exit":
+            sys.exit(3)
         case "hang":
             await asyncio.sleep(600)
         case "block":
@@ -72,4 +75,6 @@ class Doubles(Predictor):
 
 class Stamps(Predictor):
     def predict(self, batch):
+        if "exit" in batch:
+            sys.exit(3)
         return [{"at": time.time()} for _ in batch]

@@ -33,6 +33,8 @@ chunk_rows = 2
 predictor = "row_predictors:Rows"
 max_batch_rows = 4
 timeout_s = 1
+[models.stamps]
+predictor = "row_predictors:Stamps"
 [models.doubles]
 predictor = "row_predictors:Doubles"
 """
@@ -128,11 +130,11 @@ def test_a_cancel_and_a_deadline_stop_rows_in_flight(up):
 
 
 def test_a_row_that_raises_fails_alone_and_no_other_runs_twice(up):
-    log, rows = up.log(), ["a", "raise", "refuse", "b", "cancel itself", "c"]
+    log, rows = up.log(), ["a", "raise", "refuse", "b", "cancel itself", "c", "exit"]
     found = up.client.infer(rows, params=log.params, partial=True, timeout=60)
     assert column(found.outputs) == ["a", "b", "c"]
     kinds = {row: type(error) for row, error in found.errors.items()}
-    assert kinds == {1: PredictorError, 2: InputError, 4: PredictorError}
+    assert kinds == {1: PredictorError, 2: InputError, 4: PredictorError, 6: PredictorError}
     assert "in _obey" in found.errors[1].traceback
     assert sorted(events(log, "began")) == sorted(rows)
     with pytest.raises(PredictorError, match="on row 1: ValueError: no such row"):
@@ -152,6 +154,11 @@ def test_a_row_that_kills_the_process_takes_the_blame(up):
     found = up.client.infer(["older", "segfault", "newer"], "impatient", partial=True, timeout=80)
     assert column(found.outputs) == ["older", "newer"]
     assert "crashed on row 1" in str(found.errors[1])
+
+
+def test_in_predict_a_row_that_calls_exit_takes_the_blame(up):
+    found = up.client.infer(["a", "exit", "b"], "stamps", partial=True, timeout=80)
+    assert (list(found.rows), list(found.errors)) == ([0, 2], [1])
 
 
 def test_an_innocent_row_in_flight_is_not_blamed_for_a_blocked_loop(up):

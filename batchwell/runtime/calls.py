@@ -162,6 +162,8 @@ class Calls:
         try:
             yield given
         except BaseException as error:
+            if hook == "predict" and not (self._model.places or isinstance(error, Exception)):
+                raise  # As `sys.exit` does, it ends the process. The open call names the row.
             if is_device_fault(error, given):
                 self._pipe.send(Broke(describe(error), tracebacks.outline(error)))
                 exit_now(1)

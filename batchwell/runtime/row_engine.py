@@ -71,7 +71,7 @@ class RowEngine(Engine):
         )
         try:
             outputs = await self._calls.predict_row(work, row, share, partial(self._hear, flight))
-        except (Exception, asyncio.CancelledError) as error:
+        except BaseException as error:  # A cancel too, and `sys.exit`.
             if not work.is_over:
                 cause = self._overdue() if flight.is_stopped else error
                 self._guarded(work, self._rows.fail_row, int(work.places[row[0]]), cause)
@@ -83,7 +83,7 @@ class RowEngine(Engine):
 
     def _land(self, flight: _Flight, task: asyncio.Task[None]) -> None:
         del self._flights[flight]
-        if not task.cancelled():  # It raises what is no `Exception`, which then ends the run.
+        if not task.cancelled():
             self._guarded(flight.work, lambda _: task.result())
         seconds = time.monotonic() - flight.began
         self.queue.give_back([(flight.work, flight.row)], flight.share, seconds, too_large=0)
