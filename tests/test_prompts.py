@@ -5,6 +5,7 @@ import json
 from contextlib import closing
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -135,6 +136,8 @@ def test_prompt_and_schema_files_as_people_save_them(tmp_path, encoding, end):
         ("a\r\nb\n", ["a", "b"]),
         ({"b", "a"}, ["a", "b"]),
         (("b,c", "a"), ["b,c", "a"]),
+        (np.unique(["b", "a"]), ["a", "b"]),
+        ("(a) yes,'tis so,no (b)", ["(a) yes", "'tis so", "no (b)"]),
     ],
 )
 def test_choices(given, choices):
@@ -151,6 +154,10 @@ def fields(**properties):
         ({"choices": "a,,b"}, "is empty"),
         ({"choices": "a;b"}, "two or more"),
         ({"choices": [1, 2]}, "is a text"),
+        *(
+            ({"choices": given}, "those brackets or quotes")
+            for given in ("['a', 'b']", "[a,b]", '["a","b",]', "{a,b}", "('a', 'b')", "'a','b'")
+        ),
         ({"choices": "a,b", "schema": {}}, "not both"),
         ({"prompt": "{a}", "prompt_file": "a"}, "not both"),
         ({"prompt_file": "none.txt"}, "Cannot read the prompt file"),

@@ -8,6 +8,7 @@ import csv
 import io
 import json
 import os
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,8 @@ PARAMS = ("system", "choices", "schema")
 NAMES = ("prompt", "prompt_file", *PARAMS)
 
 _MAX_FILE_BYTES = 2**24
+# One pair of brackets around them all, as in [a,b], or Python's quotes, as in 'a','b'.
+_LIKE_CODE = re.compile(r"\[[^\[\]]*\]|\([^()]*\)|\{[^{}]*\}|'[^']*'\s*,\s*'.*'", re.DOTALL)
 
 
 def read(options: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +82,7 @@ def _choices(given: Any) -> list[str]:
             raise InputError(f"Each of the choices is a text, and {choice!r} is not.")
         if not choice.strip():
             raise InputError(f"One of the choices is empty: {found[:20]}. For that, add 'none'.")
+    found = list(map(str.__str__, found))  # NumPy's and an Enum's texts are subclasses.
     # A set's order differs from run to run, and a resume would take that for a change.
     found = sorted(found) if isinstance(given, set | frozenset) else list(dict.fromkeys(found))
     if len(found) < 2:
@@ -95,7 +99,13 @@ def _split(given: str) -> list[Any]:
         rows = list(csv.reader(text.split_lines(given), skipinitialspace=True))
     except csv.Error as error:
         raise InputError(f"Cannot read the choices: {error}.") from None
-    return [cell.strip() for row in rows for cell in row]
+    cells = [cell.strip() for row in rows for cell in row]
+    if _LIKE_CODE.fullmatch(given.strip()):
+        raise InputError(
+            f"The choices would be {cells[:20]}, with those brackets or quotes in them. Give them "
+            'as a,b,c or as a JSON list, such as ["a", "b", "c"].'
+        )
+    return cells
 
 
 def _schema(given: Any) -> dict[str, Any]:
