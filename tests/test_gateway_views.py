@@ -8,6 +8,8 @@ from harness import PROBE, new_site, program, until
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 
+from batchwell import JobReport
+
 MODELS = f"""
 default_model = "probe"
 [models.padded]
@@ -154,6 +156,15 @@ batchwell.Client().run("in.txt", "{MARKUP}.csv", "vectors", {gate.params})"""
     assert page.locator("img, form, button, input").count() == 0
     page.route("**/status.json", lambda route: route.abort())
     expect(page.get_by_role("alert")).to_contain_text("These figures are old")
+
+
+def test_the_status_page_has_a_jobs_tokens_and_why_it_waits(site, page):
+    report = JobReport(id="asks", state="waiting", output="asks.csv", waiting=MARKUP)
+    report.prompt_tokens, report.completion_tokens, report.tokens_per_s = 1200, 30, 25.4
+    page.goto(site.http.url)
+    site.client._app.store.reports.publish(report, "driver", ttl=60)
+    notes = page.locator("#jobs tbody tr", has_text="asks.csv").locator("small")
+    expect(notes).to_have_text(["25 tokens/s (1,200 in, 30 out)", MARKUP])
 
 
 def test_the_openapi_page_has_a_command_that_works(site, page):

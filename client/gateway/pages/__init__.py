@@ -6,6 +6,7 @@ from importlib import resources
 from typing import Any
 
 from batchwell import BatchwellError, JobReport, __version__
+from batchwell.files import figures
 from batchwell.store.registry import WorkerReport
 from client.gateway import replies, snapshots
 from client.gateway.catalog import SAMPLE_EVERY_S
@@ -50,12 +51,17 @@ async def status(call: Call) -> Reply:
             "in_flight": len(gateway.in_flight),
             "workers": list(map(_worker, now.workers)),
             "queues": [queue._asdict() for queue in now.queues],
-            "jobs": [{key: getattr(job, key) for key in _JOB_KEYS} for job in jobs[:_MOST_JOBS]],
+            "jobs": list(map(_job, jobs[:_MOST_JOBS])),
             "more_jobs": max(len(jobs) - _MOST_JOBS, 0),
             "history": list(gateway.catalog.history),
             "sample_every_s": SAMPLE_EVERY_S,
         }
     )
+
+
+def _job(job: JobReport) -> dict[str, Any]:
+    notes = list(filter(None, [figures.tokens(job), job.waiting]))
+    return {key: getattr(job, key) for key in _JOB_KEYS} | {"notes": notes}
 
 
 def _worker(worker: WorkerReport) -> dict[str, Any]:

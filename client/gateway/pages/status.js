@@ -72,8 +72,9 @@ function jobs({ jobs, more_jobs }) {
   const rows = jobs.map((job) => {
     const isMoving = job.state === "running" && job.rows_per_s > 0 && job.total;
     const words = job.total == null ? number(job.done) : `${number(job.done)} of ${number(job.total)}`;
+    const notes = job.notes.map((text) => tag("small", { class: "quiet" }, text));
     return [
-      tag("span", {}, job.output ?? job.id, job.error && tag("small", { class: "bad" }, job.error)),
+      tag("span", {}, job.output ?? job.id, ...notes, job.error && tag("small", { class: "bad" }, job.error)),
       job.model,
       badge(job.state),
       bar(job.done, job.total ?? Number(job.state !== "running"), words),
