@@ -133,6 +133,12 @@ def test_a_cut_off_answer_fails_with_its_whole_text_and_one_cause(run):
     assert report.tokens_per_s == pytest.approx(40 / report.seconds)
 
 
+def test_an_answer_that_the_model_fails_has_advice_and_its_tokens_count(run):
+    report, output = run(["{}", "{...", "[]"], schema=SCHEMA, params={"max_new_tokens": 3})
+    assert "max_new_tokens = 3. Raise that parameter" in errors(output)[0]["cause"]
+    assert (report.failed, report.prompt_tokens, report.completion_tokens) == (2, 3 * 7, 3 * 3)
+
+
 def test_details_keep_a_cut_off_text_and_add_columns(run):
     _, output = run(["cut..."], "out.jsonl", params={"details": True})
     details = {"output_prompt_tokens": 7, "output_completion_tokens": 3}
@@ -304,8 +310,8 @@ def test_a_resume_checks_what_was_asked_and_keeps_the_totals(site, server, tmp_p
         "schema": tmp_path / "answer.json",
     }
     report = site.client.run(input, output, **asked | files)
-    assert report.resumed and (report.failed, report.prompt_tokens) == (1, 30 * PROMPT_TOKENS)
-    tokens = (30 - report.resumed) * (PROMPT_TOKENS + COMPLETION_TOKENS)
+    assert report.resumed and (report.failed, report.prompt_tokens) == (1, 31 * PROMPT_TOKENS)
+    tokens = (31 - report.resumed) * (PROMPT_TOKENS + COMPLETION_TOKENS)
     assert report.tokens_per_s == pytest.approx(tokens / report.seconds)
 
 

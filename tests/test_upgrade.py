@@ -2,11 +2,14 @@
 
 import json
 import sys
+from contextlib import suppress
 
 import pytest
 from harness import ROOT, new_site, until
 from release import caller_on, extract, raised, start_workers
 from stored_work import NEGATIVE, TOO_LARGE, failed, install
+
+from batchwell import BatchwellError
 
 CONFIG = """
 read_roots = ["."]
@@ -142,6 +145,19 @@ def test_a_file_job_writes_its_outputs_and_errors(site, caller, detach):
     error = json.loads(output.with_suffix(".jsonl.errors.jsonl").read_text())
     assert (error["row"], error["error"]) == (11, "PredictorError")
     assert error["cause"] == f"Model 'doubles' failed: {NEGATIVE}"
+
+
+def test_the_releases_worker_does_not_run_a_job_without_its_prompt(site, caller):
+    """Today's worker fills it, and this model fails a text. Either caller reads either report."""
+    site.write("asked.jsonl", '{"n": 1}\n')
+    input, output = site.folder / "asked.jsonl", site.folder / "answered.jsonl"
+    with suppress(BatchwellError):  # It may fail while the caller still watches its start.
+        site.client.run(input, output, prompt="Twice {n}?", max_errors="100%", detach=True)
+    (id,) = (each.id for each in site.client.jobs() if each.output == str(output))
+    until(lambda: caller.report(id)["state"] in ("done", "failed"))
+    is_old_worker = site.callers_source == ROOT
+    assert caller.report(id)["state"] == ("failed" if is_old_worker else "done")
+    assert output.exists() != is_old_worker
 
 
 def test_status_shows_the_other_releases_worker(site):

@@ -66,11 +66,10 @@ def fault(schema: dict[str, Any], value: Any) -> str | None:
     return said[:_SHOWN_CHARACTERS]
 
 
-def bad_answer(why: str, text: str) -> BatchwellError:
+def bad_answer(why: str, text: str, tokens: tuple[int, int] | None = None) -> BatchwellError:
     text = failures.encodable(text)
     error = InputError(f"The answer {why}.{quoted(text)}")
-    error.answer = text
-    return error
+    return failures.Fields(answer=text, tokens=tokens).put_on(error)
 
 
 def quoted(answer: str | None) -> str:

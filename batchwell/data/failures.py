@@ -29,6 +29,8 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
     repeats: int = 0
     """In a list of rows' errors: it has the traceback of the error so many places before it."""
     answer: str | None = None
+    tokens: tuple[int, int] | None = None
+    """Those of the prompt and of that answer, which a job counts although the row has failed."""
 
     @classmethod
     def of(cls, error: BatchwellError) -> Self:
@@ -38,13 +40,15 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
         texts = error.field, error.cause_type, error.traceback, error.answer
         field, cause, traceback, answer = (text if type(text) is str else None for text in texts)
         private = getattr(error, "_row_at", 0), getattr(error, "_is_about_a_value", False)
-        return cls(row, field, cause, *private, traceback=traceback, answer=answer)
+        tokens = getattr(error, "_tokens", None)
+        return cls(row, field, cause, *private, traceback=traceback, answer=answer, tokens=tokens)
 
     @classmethod
     def caused_by(cls, cause: BaseException | None, traceback: str | None = None) -> Self:
         if cause is None or isinstance(cause, BatchwellError):
-            answer = None if cause is None else cls.of(cause).answer
-            return cls(traceback=traceback, answer=answer and encodable(answer))
+            its = cls() if cause is None else cls.of(cause)
+            answer = its.answer and encodable(its.answer)
+            return cls(traceback=traceback, answer=answer, tokens=its.tokens)
         name, is_about_a_value = type(cause).__name__, isinstance(cause, _ABOUT_A_VALUE)
         return cls(cause_type=name, is_about_a_value=is_about_a_value, traceback=traceback)
 
@@ -52,7 +56,7 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
         vars(error).update(row=self.row, field=self.field, cause_type=self.cause_type)
         vars(error).update(_row_at=self.row_at, _is_about_a_value=self.is_about_a_value)
         if self.answer is not None:
-            error.answer = self.answer
+            vars(error).update(answer=self.answer, _tokens=self.tokens)
         if self.traceback:
             error.traceback = self.traceback
             error.add_note("In the predictor's process:")

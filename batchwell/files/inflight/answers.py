@@ -36,8 +36,8 @@ class Answered(NamedTuple):
     column: pa.Array
     """With a null for each of `errors`."""
     errors: dict[int, BatchwellError]
-    prompt_tokens: int
-    completion_tokens: int
+    tokens: list[tuple[int, int]]
+    """Of each row's prompt and answer, if the model counts them."""
 
 
 class Answers:
@@ -81,9 +81,8 @@ class Answers:
                 [column, *details], [ANSWER, *_DETAILS], mask=is_null
             )
         counted = rows if self._is_chat else []
-        prompt_tokens = sum(row["prompt_tokens"] or 0 for row in counted)
-        completion_tokens = sum(row["completion_tokens"] or 0 for row in counted)
-        return Answered(column, errors, prompt_tokens, completion_tokens)
+        tokens = [(row["prompt_tokens"] or 0, row["completion_tokens"] or 0) for row in counted]
+        return Answered(column, errors, tokens)
 
     def _answer_type(self) -> pa.DataType | None:
         """None if it is open: a text as a rule, but the model's config may have a schema."""

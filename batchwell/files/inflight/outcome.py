@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from batchwell.data import batches
-from batchwell.data.failures import renumbered
+from batchwell.data.failures import Fields, renumbered
 from batchwell.errors import BatchwellError, InputError, PredictorError
 from batchwell.files.arrow import cells, mending
 from batchwell.files.arrow.tables import ERROR, OUTPUT, schema_of
@@ -64,16 +64,17 @@ def of(
 ) -> Outcome:
     """`result` is None if the section had nothing to send. `causes` learns of the failures."""
     failed: dict[int, BatchwellError] = {at: InputError(why) for at, why in section.faults.items()}
-    outputs, tokens = pa.nulls(section.rows), (0, 0)
+    outputs, tokens = pa.nulls(section.rows), list[tuple[int, int]]()
     if result is not None:
         # The worker's number for the row counts from the section's start, so it is left out.
         failed |= {int(section.sent[row]): renumbered(e, None) for row, e in result.errors.items()}
+        tokens += filter(None, (Fields.of(error).tokens for error in result.errors.values()))
         answered = section.sent[result.rows]
         if len(answered) and answers:
             read = answers.read(result.outputs)
             outputs = cells.spread(read.column, answered, section.rows)
             failed |= {int(answered[at]): error for at, error in read.errors.items()}
-            tokens = read.prompt_tokens, read.completion_tokens
+            tokens += read.tokens
         elif len(answered):
             outputs = _spread(result.outputs, answered, section.rows)
     errors = pa.nulls(section.rows, pa.binary())
@@ -89,7 +90,8 @@ def of(
         section.rows - len(section.sent) - len(section.faults),
         len(result.truncated) if result else 0,
         section,
-        *tokens,
+        sum(prompt for prompt, _ in tokens),
+        sum(completion for _, completion in tokens),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from batchwell.data import answer_schemas
-from batchwell.data.answer_schemas import bad_answer
+from batchwell.errors import BatchwellError
 from batchwell.kinds.llm.backend import ChatParams, Finish
 
 
@@ -13,18 +13,25 @@ def checked(text: str, finish: Finish, asked: ChatParams) -> Any:
     """The text, or with a schema its value. An engine's constraint is not taken on trust."""
     if not (asked.choices or asked.schema is not None):
         return text
+
+    def unfit(why: str) -> BatchwellError:
+        tokens = finish.prompt_tokens or 0, finish.completion_tokens or 0
+        return answer_schemas.bad_answer(why, text, tokens)
+
     if finish.finish_reason == "length":  # Even if it is valid so far: "12" may have been "123".
-        if (finish.completion_tokens or asked.max_new_tokens) < asked.max_new_tokens:
-            raise bad_answer("was cut off by the end of the model's context", text)
-        raise bad_answer(f"was cut off, with max_new_tokens = {asked.max_new_tokens}", text)
+        most = asked.max_new_tokens
+        if (finish.completion_tokens or most) < most:
+            raise unfit("was cut off by the end of the model's context. Shorten the prompt")
+        advice = "" if asked.choices else ', or bound the schema with "maxLength" and "maxItems"'
+        raise unfit(f"was cut off, with max_new_tokens = {most}. Raise that parameter{advice}")
     if asked.choices:
         if text not in asked.choices:
-            raise bad_answer("is not one of the choices", text)
+            raise unfit("is not one of the choices")
         return text
     try:
         value = msgspec.json.decode(text)
     except msgspec.DecodeError:
-        raise bad_answer("is not JSON", text) from None
+        raise unfit("is not JSON") from None
     if fault := answer_schemas.fault(asked.schema or {}, value):
-        raise bad_answer(f"does not fit the schema: {fault}", text)
+        raise unfit(f"does not fit the schema: {fault}")
     return value
