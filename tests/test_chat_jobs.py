@@ -161,6 +161,7 @@ def test_choices_and_the_system_message(run, server):
 def test_fields_are_typed_columns_and_an_invalid_answer_fails_alone(run, server):
     whole = {"count": 2.0, "due": "2024-03-01", "items": [{"price": 1, "tag": [1]}], "any": "=1"}
     bad = ['{"count": -1}', '{"count": -2}', f'{{"count": {10**30}}}', '{"count": 1e30}', "{", "[]"]
+    bad.append(json.dumps({"items": [{"price": 2**53 + 1}]}))
     answers = ["{}"] * 20 + [json.dumps(whole | {"other": 1}), *bad]
     report, output = run(answers, schema=SCHEMA, window=9)
     assert pq.read_table(output).to_pylist()[20] == {
@@ -171,7 +172,7 @@ def test_fields_are_typed_columns_and_an_invalid_answer_fails_alone(run, server)
         "output_items": [{"price": 1.0, "tag": "[1]"}],
         "output_any": '"=1"',
     }
-    assert [each["row"] for each in errors(output)] == list(range(21, 27))
+    assert [each["row"] for each in errors(output)] == list(range(21, 28))
     assert errors(output)[2]["answer"] == bad[2]
     assert "(2 rows, such as row 21)" in report.notes[-1] and "minimum" in report.notes[-1]
     assert any("'$.other'" in note for note in report.notes)
@@ -225,16 +226,16 @@ class Triage(pydantic.BaseModel):
     def _known(cls, code):
         if code == "none":
             raise ValueError("no such code")
-        return {"a": "A"}[code]
+        return {"a": "A", "c": "\ud800"}[code]
 
 
 def test_a_pydantic_class_validates_and_fills_in_defaults(site):
-    frame = pd.DataFrame({"The Code": ["a", "none", "b"]}, index=[5, 5, 2])
+    frame = pd.DataFrame({"The Code": ["a", "none", "b", "c"]}, index=[5, 5, 2, 0])
     options = {"prompt": '{{"code": "{the code}"}}', "error_column": "error"}
     found = site.client.map(frame, schema=Triage, **options)
-    assert found.iloc[0, 1:3].tolist() == ["other", "A"] and list(found.index) == [5, 5, 2]
+    assert found.iloc[0, 1:3].tolist() == ["other", "A"] and list(found.index) == [5, 5, 2, 0]
     assert found.error.iloc[1].endswith('no such code. It reads: {"code":"none"}')
-    assert "KeyError" in found.error.iloc[2]
+    assert "KeyError" in found.error.iloc[2] and "surrogate" in found.error.iloc[3]
     assert site.client.map(frame, params={"schema": Triage}, **options).equals(found)
     assert site.client.infer(['{"code": "b"}'], params={"schema": Triage}) == [{"code": "b"}]
     with pytest.raises(InputError, match="is not JSON") as raised:

@@ -139,7 +139,8 @@ def fitted(value: Any, kind: pa.DataType, on_extra: Callable[[str], None], path:
             return int(value)
     elif kind == pa.float64() and type(value) is int:
         with suppress(OverflowError):
-            return float(value)
+            if float(value) == value:  # A long account number must not come back rounded.
+                return float(value)
     elif kind == _of_value(value):
         return value
     raise MisfitError(f"{path} does not fit its column, which is {kind}")

@@ -166,7 +166,7 @@ def _validated(model: Any, answer: Any) -> Any:
 
     try:
         found = model.model_validate_json(_encode(answer))
-        return found.model_dump(mode="json", by_alias=True)
+        return msgspec.json.decode(found.model_dump_json(by_alias=True))
     except ValidationError as error:
         first = error.errors()[0]
         why = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
