@@ -147,6 +147,17 @@ def test_retry_after_holds_back_every_row(mock, headers):
     assert [each.at - refused.at >= 1 for each in later] == [True, True]
 
 
+def test_every_report_of_waiting_gives_the_cause(mock):
+    chat, mock.script["hi"], said = load(mock).predictor, [status(502)] * 2, set()
+
+    async def ask():
+        retries.progress.listener.set(said.add)
+        return await chat.predict_row("hi")
+
+    assert asyncio.run(ask()) == "HI"
+    assert said == {None, "Waiting for the model's server. The server answered 502: Oh no."}
+
+
 @pytest.mark.parametrize(
     "broken",
     [

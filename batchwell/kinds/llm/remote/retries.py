@@ -67,7 +67,8 @@ class Retries:
                 # One quick fault is not worth a request of its own, and a 429 explains itself.
                 is_in_doubt = fault.weight > (0 if tries else 1) and self._answered_at < began
                 if is_in_doubt and not self._probing:
-                    self._probing = asyncio.create_task(self._until_answered(fault))
+                    self._fault = fault
+                    self._probing = asyncio.create_task(self._until_answered())
                 tries += fault.weight
                 await self._wait_for_server(time.monotonic() + _backoff_s(tries, _LONGEST_PAUSE_S))
                 if tries >= _MOST_TRIES:
@@ -87,8 +88,7 @@ class Retries:
                 await asyncio.sleep(min(left_s, self._report_every_s))
         progress.report()
 
-    async def _until_answered(self, first: faults.FaultError) -> None:
-        self._fault = first
+    async def _until_answered(self) -> None:
         try:
             while True:
                 await asyncio.sleep(self._paused_until - time.monotonic())
