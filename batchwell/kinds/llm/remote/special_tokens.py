@@ -32,8 +32,11 @@ def of_model(added: Iterable[tuple[str, bool]], template: str) -> re.Pattern[str
         or token.startswith(("<|", "<\uff5c"))
         or (token.startswith(("<", "[")) and token in template)
     ]
-    spellings = "|".join(re.escape(token) for token in tokens if len(token) > 1)
-    return re.compile(f"(?=(?:{spellings or '(?!)'})).", re.DOTALL)
+    if not (tokens := [token for token in tokens if len(token) > 1]):
+        return re.compile("(?!)")
+    # Gemma has thousands of tokens, which are too many to try at every character of a row.
+    firsts = re.escape("".join({token[0] for token in tokens}))
+    return re.compile(f"(?=[{firsts}])(?={'|'.join(map(re.escape, tokens))}).", re.DOTALL)
 
 
 def defused(messages: list[Message], starts: re.Pattern[str]) -> list[Message]:
