@@ -13,9 +13,9 @@ from batchwell.weights import sources
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def write_gguf(path: Path) -> Path:
+def write_gguf(path: Path, source: str = SOURCE) -> Path:
     """At fp32, since conda's build uses no instructions for 16-bit numbers, and is slow at them."""
-    folder = sources.fetch(SOURCE, Path.cwd())
+    folder = sources.fetch(source, Path.cwd())
     config = json.loads((folder / "config.json").read_bytes())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(path, "llama")

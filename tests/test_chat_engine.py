@@ -2,13 +2,17 @@
 
 import gc
 import json
+import re
+import string
 import sys
 from contextlib import suppress
 
+import numpy as np
 import psutil
 import pytest
 from harness import ROOT, is_gone, program, until
 from rows import committed, json_lines
+from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from batchwell import InputError, ModelLoadError, PredictorError
@@ -31,6 +35,27 @@ def gguf(tmp_path_factory):
     path = conversion.write_gguf(tmp_path_factory.mktemp("gguf") / "smol.gguf")
     yield path
     path.unlink()
+
+
+@pytest.fixture(scope="module")
+def tiny_gguf(tmp_path_factory):
+    """One small layer of random weights, for a test that starts the engine many times."""
+    program("llama-server")
+    folder, real = tmp_path_factory.mktemp("tiny"), sources.fetch(conversion.SOURCE, ROOT)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (folder / name).symlink_to(real / name)
+    config = json.loads((real / "config.json").read_bytes())
+    config |= {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    matrices = [f"self_attn.{each}" for each in "qkvo"] + ["mlp.gate", "mlp.up", "mlp.down"]
+    norms = ["norm", "layers.0.input_layernorm", "layers.0.post_attention_layernorm"]
+    shapes = {f"layers.0.{name}_proj": (32, 32) for name in matrices} | dict.fromkeys(norms, 32)
+    shapes["embed_tokens"] = (config["vocab_size"], 32)
+    normal = np.random.default_rng(0).standard_normal
+    weights = {f"model.{name}.weight": normal(shape, np.float32) for name, shape in shapes.items()}
+    save_file(weights, folder / "model.safetensors")
+    return conversion.write_gguf(folder / "tiny.gguf", str(folder))
 
 
 def servers(pid=None):
@@ -80,6 +105,30 @@ def test_answers_are_constrained(model):
         model.infer(QUESTIONS[:1], {"schema": CITY, "max_new_tokens": 3})
     with pytest.raises(InputError, match="Pattern must start"):
         model.infer(QUESTIONS[:1], {"schema": {"type": "string", "pattern": "a"}})
+
+
+def test_json_is_on_one_line_and_ends_with_its_value(model):
+    text = "".join(piece for _, piece in model.stream(QUESTIONS[:1], {"schema": CITY}))
+    assert text.replace(" ", "") == '{"city":"Paris"}'
+
+
+@pytest.mark.parametrize(
+    ("schema", "pattern"),
+    [
+        ({"type": "string", "pattern": r"^\d{2}\-\w\s[\d\.]\/\.\x41$"}, r"\d\d-\w [\d.]/\.A"),
+        ({"type": "array", "items": {"const": 1}, "maxItems": 5000}, r"\[[1, ]*\]"),
+    ],
+)
+def test_a_schema_that_llama_cpp_would_ignore_is_enforced(model, schema, pattern):
+    (found,) = model.infer(QUESTIONS[:1], {"schema": schema, "max_new_tokens": 20})
+    assert re.fullmatch(pattern, str(found))
+
+
+def test_a_constraint_that_llama_cpp_cannot_enforce_is_refused(model):
+    with pytest.raises(InputError, match="cannot enforce this schema"):
+        model.infer(QUESTIONS[:1], {"schema": {"type": "string", "pattern": r"^\S+$"}})
+    with pytest.raises(InputError, match="NUL character"):
+        model.infer(QUESTIONS[:1], {"choices": ["a\0b"]})
 
 
 def test_only_the_samplers_that_are_asked_for_apply(model):
@@ -144,25 +193,27 @@ def test_a_load_that_fails_says_why_and_leaves_nothing(gguf, tmp_path, monkeypat
     assert set(psutil.Process().children()) <= set(before)
 
 
-def test_sigkill_of_the_engine_the_worker_and_the_command_loses_no_row(gguf, model, site):
+def test_sigkill_of_the_engine_the_worker_and_the_command_loses_no_row(tiny_gguf, site):
     def family(process):
         return psutil.Process(process.pid).children(recursive=True)
 
-    count, output = 40, site.folder / "out.jsonl"
-    alone = model.infer(QUESTIONS, {"system": "Answer.", "choices": list(CAPITALS.values())})
-    assert alone[:2] == ["Paris", "Tokyo"]
-    site.write("in.csv", "n,text\n" + "".join(f"{n},{QUESTIONS[n % 4]}\n" for n in range(count)))
+    words, output = [f"{'row ' * n}{n}" for n in range(40)], site.folder / "out.jsonl"
+    model, letters = started(tiny_gguf, engine_args=ARGS, max_batch_rows=1), string.ascii_letters
+    alone = model.infer([f"Say {word}" for word in words], {"choices": list(letters)})
+    model.server.kill()
+    assert len(set(alone)) > 5
+    site.write("in.csv", "\n".join(["word", *words]))
     site.configure(
         f"""lease_s = 2
         [models.it]
-        source = "{gguf}"
+        source = "{tiny_gguf}"
         engine_args = {ARGS}
         max_batch_rows = 2
         max_rows_per_s = 8
-        chunk_rows = 2
-        options = {{ system = "Answer.", choices = {list(CAPITALS.values())} }}"""
+        chunk_rows = 2"""
     )
-    command = ["batchwell", "run", "in.csv", "-o", "out.jsonl", "--column=text", "--window=4"]
+    command = ["batchwell", "run", "in.csv", "-o", "out.jsonl", "--window=4"]
+    command += ["--prompt=Say {word}", f"--choices={','.join(letters)}"]
 
     def await_progress(run):
         before = committed(output)
@@ -194,8 +245,8 @@ def test_sigkill_of_the_engine_the_worker_and_the_command_loses_no_row(gguf, mod
 
     done = site.run(*command)
     assert (done.returncode, "Resuming after" in done.stderr) == (0, True), done.stderr
-    expected = [(n, alone[n % 4]) for n in range(count)]
-    assert [(int(row["n"]), row["output"]) for row in json_lines(output)] == expected
+    expected = list(zip(words, alone, strict=True))
+    assert [(row["word"], row["output"]) for row in json_lines(output)] == expected
 
 
 # It stands in for vLLM and SGLang, which need a GPU: it has a child, and takes its key as they do.
@@ -264,10 +315,11 @@ def test_an_engine_ends_when_its_model_is_dropped(stand_in):
 def test_a_row_that_kills_the_engine_fails_alone(stand_in, site):
     site.configure(f'[models.it]\nsource = "{stand_in}"\nengine = "vllm"')
     worker = site.worker()
+    found = site.client.infer(["a", "die", "b"], partial=True, timeout=90)
+    assert (list(found.rows), list(found.errors)) == ([0, 2], [1])
+    assert "vllm ended with exit status 3" in worker.log()
+    assert site.client.infer(["c"])
     (server,) = servers(worker.pid)
     left = [server, *server.children()]
     server.parent().kill()
     until(lambda: all(is_gone(each.pid) for each in left))
-    found = site.client.infer(["a", "die", "b"], partial=True, timeout=90)
-    assert (list(found.rows), list(found.errors)) == ([0, 2], [1])
-    assert "vllm ended with exit status 3" in worker.log()

@@ -65,7 +65,8 @@ class Served:
         weakref.finalize(self, server.stop)
 
     def check(self, asked: ChatParams) -> None:
-        """An engine judges a schema only with a row."""
+        """An engine judges a schema only with a row. This refuses what cannot even be sent."""
+        self._engine.fields(asked)
 
     def complete(
         self, messages: list[Message], asked: ChatParams, is_stream: bool

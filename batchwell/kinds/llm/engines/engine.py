@@ -1,6 +1,5 @@
 """What differs from one engine to the next: its command, and its fields beyond OpenAI's."""
 
-import json
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -56,10 +55,3 @@ class Engine:
     def advice(self, refusal: str) -> str:
         """A sentence to add to the engine's reason for refusing a row."""
         return ""
-
-
-def choices_grammar(choices: list[str]) -> str:
-    """In GBNF, whose strings have JSON's escapes but for two."""
-    short = {r"\b": r"\u0008", r"\f": r"\u000c"}
-    quoted = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
-    return "root ::= " + re.sub(r"\\.", lambda found: short.get(found[0], found[0]), quoted)

@@ -1,5 +1,6 @@
 """llama.cpp's `llama-server`, which runs a GGUF file."""
 
+import json
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,14 +9,15 @@ from typing import Any, ClassVar
 from batchwell.config.settings import ModelSettings
 from batchwell.errors import ModelLoadError
 from batchwell.kinds.llm.backend import ChatParams
-from batchwell.kinds.llm.engines import gguf_header
-from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch, choices_grammar
+from batchwell.kinds.llm.engines import gguf_header, grammars
+from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch
 from batchwell.kinds.llm.remote import api, special_tokens
 from batchwell.weights import detection
 
 _CPU_SLOTS, _GPU_SLOTS = 8, 16
 # llama.cpp takes the memory for every slot's whole context when it starts.
 _SLOT_TOKENS = 4096
+_KEPT_GRAMMARS = 64
 _PRECISIONS = {None: None, 0: "fp32", 1: "fp16", 32: "bf16"}
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 
@@ -56,6 +58,7 @@ class LlamaCpp(Engine):
         self.spare_places = 0
         trained = header.get(f"{header.get('general.architecture')}.context_length", _SLOT_TOKENS)
         self._context = min(trained, _SLOT_TOKENS)
+        self._grammars: dict[str, str] = {}
 
     def launch(self, key: str, private: Path) -> Launch:
         arguments = [
@@ -77,7 +80,7 @@ class LlamaCpp(Engine):
         fields: dict[str, Any] = {"samplers": ["temperature", "top_k", "top_p"], "mirostat": 0}
         fields["top_k"] = asked.top_k or 0
         if asked.choices:
-            fields["grammar"] = choices_grammar(asked.choices)
+            fields["grammar"] = grammars.of_choices(asked.choices)
         elif asked.schema is not None:
             fields["json_schema"] = asked.schema
         return fields
@@ -85,8 +88,18 @@ class LlamaCpp(Engine):
     async def route(self, server: api.Api, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """Its chat route takes thoughts out of an answer, and lets JSON begin with a fence."""
         rest = dict(body)
+        if "json_schema" in rest:
+            rest["grammar"] = await self._grammar(server, rest.pop("json_schema"))
         filled = await server.post("/apply-template", {"messages": rest.pop("messages")})
         return "/v1/completions", rest | {"prompt": filled["prompt"]}
+
+    async def _grammar(self, server: api.Api, schema: dict[str, Any]) -> str:
+        if (key := json.dumps(schema)) not in self._grammars:
+            grammar = await grammars.of_schema(server, schema)
+            if len(self._grammars) == _KEPT_GRAMMARS:
+                self._grammars.clear()
+            self._grammars[key] = grammar
+        return self._grammars[key]
 
     def advice(self, refusal: str) -> str:
         if "context size" not in refusal:

@@ -7,7 +7,8 @@ from typing import Any, ClassVar
 from batchwell.config.settings import ModelSettings
 from batchwell.errors import ModelLoadError
 from batchwell.kinds.llm.backend import ChatParams
-from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch, choices_grammar
+from batchwell.kinds.llm.engines import grammars
+from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch
 from batchwell.kinds.llm.remote import special_tokens
 
 _CPU_PLACES, _GPU_PLACES = 32, 256
@@ -82,7 +83,7 @@ class Sglang(_TorchEngine):
 
     def fields(self, asked: ChatParams) -> dict[str, Any]:
         if asked.choices:
-            return {"ebnf": choices_grammar(asked.choices)}
+            return {"ebnf": grammars.of_choices(asked.choices)}
         if asked.schema is None:
             return {}
         described = {"name": "answer", "schema": asked.schema, "strict": True}

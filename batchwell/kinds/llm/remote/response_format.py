@@ -59,7 +59,7 @@ def _wrapped(schema: _Schema) -> _Schema:
             return node | {"$ref": f"#/properties/{_FIELD}{target[1:]}"}
         return node
 
-    inner = _each(schema, moved)
+    inner = each_schema(schema, moved)
     top = {key: inner.pop(key) for key in ("$schema", *_DEFINITIONS) if key in inner}
     closed = {"required": [_FIELD], "additionalProperties": False}
     return top | {"type": "object", "properties": {_FIELD: inner}} | closed
@@ -80,20 +80,20 @@ def _strict(schema: _Schema) -> _Schema | None:
             fits.append(node.setdefault("additionalProperties", False) is False)
         return node
 
-    found = _each(schema, closed)
+    found = each_schema(schema, closed)
     return found if all(fits) else None
 
 
-def _each(node: Any, change: Callable[[_Schema], _Schema]) -> Any:
+def each_schema(node: Any, change: Callable[[_Schema], _Schema]) -> Any:
     """A copy of a schema, with `change` applied to it and to every schema in it."""
     if isinstance(node, list):
-        return [_each(each, change) for each in node]
+        return [each_schema(each, change) for each in node]
     if not isinstance(node, dict):
         return node
     copy = dict(node)
     for key, value in node.items():
         if key in _NAMED:
-            copy[key] = {name: _each(each, change) for name, each in value.items()}
+            copy[key] = {name: each_schema(each, change) for name, each in value.items()}
         elif key not in _DATA:
-            copy[key] = _each(value, change)
+            copy[key] = each_schema(value, change)
     return change(copy)
