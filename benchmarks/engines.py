@@ -1,6 +1,7 @@
 """python -m benchmarks.engines TEXTS.jsonl: a job through llama.cpp, against a bare client.
 
-Both use the one server that the worker has started, in turns. The client keeps every slot full.
+Both use the one server that the worker has started, in turns. The client keeps every slot full,
+with as many requests again waiting in the server, so that no slot idles during a round trip.
 """
 
 import json
@@ -38,7 +39,7 @@ class BareClient:
         self.slots = int(flags["--parallel"])
 
     def infer(self, rows: list[str]) -> list[dict[str, Any]]:
-        with ThreadPoolExecutor(self.slots) as threads:
+        with ThreadPoolExecutor(2 * self.slots) as threads:
             return list(threads.map(self._ask, rows))
 
     def steps(self) -> float:
