@@ -24,11 +24,12 @@ from batchwell.runtime.protocol import (
 )
 from batchwell.runtime.row_engine import RowEngine
 from batchwell.system import stages
-from batchwell.system.processes import die_with_parent, exit_now, reuse_freed_memory
+from batchwell.system.processes import die_with_parent, exit_now, reuse_freed_memory, supervised
 from batchwell.system.threads import Essential
 
 
 def main() -> None:
+    supervised.set()
     _leave_stopping_to_the_worker()
     faulthandler.enable(all_threads=False)
     connection = socket.socket(fileno=int(sys.argv[1]))

@@ -4,6 +4,7 @@ import ctypes
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Generic, NoReturn, TypeVar
 
@@ -13,6 +14,9 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 _prctl = getattr(_libc, "prctl", None)
 
 _T = TypeVar("_T")
+
+supervised = threading.Event()
+"""Set in a predictor process: if it exits, its worker starts another and reruns its work."""
 
 
 class PerProcess(Generic[_T]):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from batchwell.errors import ModelLoadError
-from batchwell.system.processes import exit_now, how_it_ended
+from batchwell.system.processes import exit_now, how_it_ended, supervised
 from batchwell.system.threads import Essential
 
 # A parent-death signal reaches only a child, and vLLM and SGLang have children of their own. So
@@ -83,8 +83,7 @@ class EngineProcess:
         program that runs the model in its own process is left alive, and its rows fail.
         """
         self.epitaph = self._await_end()
-        main = getattr(sys.modules["__main__"], "__package__", None)
-        if main == "batchwell.runtime" and not self._is_stopped:
+        if supervised.is_set() and not self._is_stopped:
             print(self.epitaph, file=sys.stderr, flush=True)
             if self._server.returncode == -signal.SIGKILL:
                 signal.raise_signal(signal.SIGKILL)  # The worker blames a row less for this one.
