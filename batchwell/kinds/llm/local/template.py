@@ -30,6 +30,9 @@ class Template:
         self._controls = {
             id for id, token in self._added.items() if id in ends or _is_control(token, source)
         }
+        self._ids = {self._added[id].content: id for id in self._controls}
+        spellings = map(re.escape, sorted(self._ids, key=len, reverse=True))
+        self._spelt = re.compile("|".join(spellings) or "(?!)")
         self._secret = secrets.token_hex(16)
 
     def size(self, messages: list[Message], context: int) -> int:
@@ -45,10 +48,14 @@ class Template:
 
     def encode(self, messages: list[Message]) -> list[int]:
         contents = [message.content for message in messages]
-        alone = self._rust.encode_batch(contents, add_special_tokens=False)
-        if all(self._controls.isdisjoint(each.ids) for each in alone):
-            return _ids(self._rust, self._render(messages, contents))
-        return self._encode_escaped(messages, alone)
+        if any(map(self._has_control, contents)):
+            return self._encode_escaped(messages, contents)
+        return _ids(self._rust, self._render(messages, contents))
+
+    def _has_control(self, content: str) -> bool:
+        """A tokenizer may find a token only after a space, or in another spelling of it."""
+        is_spelt = bool(self._spelt.search(content))
+        return is_spelt or not self._controls.isdisjoint(_ids(self._rust, content))
 
     def _render(self, messages: list[Message], contents: list[str]) -> str:
         turns = [
@@ -62,25 +69,16 @@ class Template:
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template refuses these messages: {error}") from None
 
-    def _encode_escaped(self, messages: list[Message], alone: list[Any]) -> list[int]:
+    def _encode_escaped(self, messages: list[Message], contents: list[str]) -> list[int]:
         """The content's control tokens are hidden while the template's own get secret names."""
-        hidden: list[str] = []
-        contents = []
-        for message, encoding in zip(messages, alone, strict=True):
-            parts: list[str] = []
-            done = 0
-            for id, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-                if id in self._controls:
-                    parts += message.content[done:start], f"({self._secret}:{len(hidden)})"
-                    hidden.append(message.content[max(start, done) : end])
-                    done = end
-            contents.append("".join(parts) + message.content[done:])
-        ids = {self._added[id].content: id for id in self._controls}
-        controls = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+        hidden = [
+            self._spelt.sub(lambda found: f"({self._secret}:{self._ids[found[0]]})", content)
+            for content in contents
+        ]
+        text = self._render(messages, hidden)
+        text = self._spelt.sub(lambda found: self._name(self._ids[found[0]]), text)
         text = re.sub(
-            rf"\({self._secret}:(\d+)\)|{controls}",
-            lambda found: hidden[int(found[1])] if found[1] else self._name(ids[found[0]]),
-            self._render(messages, contents),
+            rf"\({self._secret}:(\d+)\)", lambda found: self._added[int(found[1])].content, text
         )
         renamed, original = self._renamed
         return [each for id in _ids(renamed, text) for each in original.get(id, [id])]
@@ -95,14 +93,18 @@ class Template:
         renamed: Any = Tokenizer.from_str(json.dumps(described))
         original = {}
         for id, token in self._added.items():
-            name = self._name(id) if id in self._controls else token.content
-            if id in self._controls and renamed.token_to_id(token.content) == id:
+            is_control = id in self._controls
+            name = self._name(id) if is_control else token.content
+            is_unknown = id == self._wrapper.unk_token_id
+            if is_control and not is_unknown and renamed.token_to_id(token.content) == id:
                 # The vocabulary proper has it too, and may reach it by merges.
                 original[id] = [
                     piece.id for each in token.content for piece in renamed.model.tokenize(each)
                 ]
-            flags = {key: getattr(token, key) for key in ("lstrip", "rstrip", "normalized")}
-            renamed.add_tokens([AddedToken(name, **flags)])
+            flags = {key: getattr(token, key) for key in ("lstrip", "rstrip")}
+            # Normalized, a name might be found only after a space, and else be left in the prompt.
+            is_normalized = token.normalized and not is_control
+            renamed.add_tokens([AddedToken(name, normalized=is_normalized, **flags)])
             original[renamed.token_to_id(name)] = [id]
         return renamed, original
 
