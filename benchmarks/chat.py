@@ -7,7 +7,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from functools import partial
+from functools import cache, partial
 from itertools import cycle, islice
 from typing import Any
 
@@ -93,19 +93,30 @@ def _seconds(run: Callable[..., Any], *arguments: Any, **named: Any) -> float:
     return bench.race({"": partial(run, *arguments, **named)}, rounds=1)[""][0]
 
 
+def _fastest(seconds_at: Callable[[int], float], size: int, most: int) -> tuple[int, list[int]]:
+    """Doubles and halves the size, until the best has a slower one or a bound on both sides."""
+    tried = {size: seconds_at(size)}
+    while untried := {min(2 * size, most), max(size // 2, 1)} - tried.keys():
+        tried[max(untried)] = seconds_at(max(untried))
+        size = min(tried, key=tried.__getitem__)
+    return size, sorted(tried)
+
+
 def _against_generate(
-    match: Match, draw: Callable[[], list[str]], sizes: tuple[int, ...], **params: Any
+    match: Match, draw: Callable[[], list[str]], size: int, **params: Any
 ) -> tuple[str, str]:
-    """The first round tries each size, and the others take the fastest."""
+    """The first round searches for the best batch size, starting from `size`."""
     seconds: dict[str, list[float]] = {"Batchwell": [], "generate": []}
+    tried: list[int] = []
     for _ in range(match.rounds):
         rows = draw()
         seconds["Batchwell"].append(_seconds(match.job, rows, **params))
-        tried = {n: _seconds(match.generate, rows, params["max_new_tokens"], n) for n in sizes}
-        sizes = (min(tried, key=tried.__getitem__),)
-        seconds["generate"].append(tried[sizes[0]])
+        seconds_at = cache(partial(_seconds, match.generate, rows, params["max_new_tokens"]))
+        if not tried:
+            size, tried = _fastest(seconds_at, size, len(rows))
+        seconds["generate"].append(seconds_at(size))
     rates = bench.rates(60 * len(rows), seconds, "rows a minute")
-    detail = f"{rates} in batches of {sizes[0]}; {len(rows)} rows"
+    detail = f"{rates} in batches of {size}, the best of {tried}; {len(rows)} rows"
     return bench.ratio(seconds["generate"], seconds["Batchwell"]), detail
 
 
@@ -125,8 +136,8 @@ def pipeline(match: Match) -> bench.Lines:
 
 
 def generate(match: Match) -> bench.Lines:
-    draw = partial(match.tasks, 48)
-    figure, detail = _against_generate(match, draw, (8, 16, 24), max_new_tokens=_NEW_TOKENS)
+    draw = partial(match.tasks, 64)
+    figure, detail = _against_generate(match, draw, 32, max_new_tokens=_NEW_TOKENS)
     yield "Against `generate` on sorted batches", figure, ">= 1.3x", detail
 
 
@@ -140,7 +151,7 @@ def labels(match: Match) -> bench.Lines:
 
     longest = max(len(match.tokenizer.encode(topic)) for topic in _TOPICS)
     params = {"choices": list(_TOPICS), "max_new_tokens": longest + 1}
-    figure, detail = _against_generate(match, draw, (1, 4, 8), **params)
+    figure, detail = _against_generate(match, draw, 4, **params)
     shared = len(match.tokenizer.encode(_INSTRUCTION))
     yield "Labelling, against `generate`", figure, ">= 3x", f"{detail} share {shared} tokens"
 
