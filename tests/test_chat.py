@@ -17,9 +17,10 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from loaded import Loaded
-from tokenizers import AddedToken
+from tokenizers import AddedToken, normalizers
 
 from batchwell import InputError, ModelLoadError
+from batchwell.config.settings import ModelSettings
 from batchwell.kinds.llm.backend import Message
 from batchwell.kinds.llm.local import attention, loading
 from batchwell.kinds.llm.local.row import Text
@@ -40,6 +41,7 @@ OTHERS = {
     "phimoe": {"sliding_window": 12, "num_local_experts": 4},
     "gemma2": {"sliding_window": 12, "attn_logit_softcapping": 1.0},
     "lfm2": {},
+    "deepseek_v3": {"kv_lora_rank": 8, "qk_rope_head_dim": 8, "first_k_dense_replace": 2},
 }
 
 
@@ -135,6 +137,25 @@ def smol():
 def test_greedy_answers_are_those_of_generate(tmp_path, architecture):
     source = save(tmp_path, architecture)
     assert_as_generate(load(source, max_batch_tokens=40), source, ROWS[:6])
+
+
+def test_a_window_that_the_architecture_ignores_is_the_context(tmp_path):
+    source = save(tmp_path, "llama", style="gpt2", sliding_window=48)
+    chat = load(source)
+    assert_as_generate(chat, source, ["ok"])
+    assert "context holds 48 " in str(ask(chat, [SHARED])[0])
+
+
+def test_a_model_that_also_sees_images_has_its_text_models_context():
+    config = transformers.Gemma3Config(text_config={"max_position_embeddings": CONTEXT})
+    assert loading._context(mock.Mock(config=config, named_modules=list)) == CONTEXT
+
+
+def test_more_places_raise_the_caches_share_of_memory_up_to_half(chat):
+    model, memory = chat._backend._engine._batcher._model, loading._host_memory()
+    for rows, share in {8: 0.1, 128: 0.2, 1024: 0.5}.items():
+        sizes = loading.sizes(model, ModelSettings(source="it", max_batch_rows=rows))
+        assert sizes.cache_bytes == pytest.approx(share * memory)
 
 
 def test_a_sentencepiece_answer_loses_only_its_first_space(tmp_path):
@@ -288,6 +309,21 @@ def test_control_tokens_in_content_are_text_and_the_rest_is_tokenized_as_usual(s
     assert content in tokenizer.decode(ids)
 
 
+@pytest.mark.parametrize("content", ["a\n<s> b", "</s></s>", " </s> a"])
+def test_control_tokens_that_are_found_only_after_a_space_are_text_too(content):
+    """Llama 2's first tokenizer files normalize their special tokens, which prepends a space."""
+    template = "{% for m in messages %}<s>[INST] {{ m.content | trim }} [/INST]</s>{% endfor %}"
+    tokenizer = tiny.tokenizer("llama", chat_template=template)
+    rust = tokenizer.backend_tokenizer
+    rust.pre_tokenizer = None
+    steps = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    rust.normalizer = normalizers.Sequence(steps)
+    rust.add_tokens([AddedToken(each, special=True, normalized=True) for each in ("<s>", "</s>")])
+    ids = Template(tokenizer, [2]).encode([Message("user", content)] * 2)
+    assert [id for id in ids if id in (0, 2)] == [0, 2, 0, 2]
+    assert tokenizer.decode(ids[1 : ids.index(2)]) == f"[INST] {content.strip()} [/INST]"
+
+
 def test_closing_a_stream_stops_its_row_and_frees_its_blocks(source):
     chat, passes = load(source), []
 
@@ -368,7 +404,8 @@ def test_models_that_cannot_run_are_refused_with_what_to_use(tmp_path):
     with pytest.raises(ModelLoadError, match=r'no chat template.*kind = "generate"'):
         load(save(tmp_path / "base", tokens={}))
     hybrid = save(tmp_path / "hybrid", "lfm2", layer_types=["conv", "full_attention"])
-    for source in (hybrid, save(tmp_path / "alibi", "mpt")):
+    latent = save(tmp_path / "latent", "deepseek_v3", num_key_value_heads=4)
+    for source in (hybrid, latent, save(tmp_path / "alibi", "mpt")):
         with pytest.raises(ModelLoadError, match=r'cannot run.*engine = "vllm"'):
             load(source)
 

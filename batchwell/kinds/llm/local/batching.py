@@ -5,6 +5,7 @@ full. These are not its public names, so only this file uses them, and pyproject
 version. Its manager is not used: that cannot constrain a row, nor serve a live row in mid-step.
 """
 
+import logging
 import math
 import sys
 from collections.abc import Iterator
@@ -19,10 +20,12 @@ from transformers.generation.continuous_batching.requests import RequestState, R
 from transformers.generation.continuous_batching.scheduler import Scheduler
 
 from batchwell.errors import ModelLoadError
-from batchwell.kinds.autotune.precision import LOGITS
 from batchwell.kinds.llm.local import attention
 from batchwell.kinds.llm.local.attention import Span
+from batchwell.kinds.llm.local.probe import Probe
 from batchwell.runtime.device_errors import is_out_of_memory
+
+logger = logging.getLogger("batchwell")
 
 # A job's row starts only if this share of the cache is free, for live rows and for rows to grow.
 _MARGIN = 0.1
@@ -55,11 +58,21 @@ class Batcher:
     def __init__(self, model: Any, sizes: Sizes) -> None:
         self._model = model
         try:
-            probe = torch.arange(10, 12 + sizes.page, device=model.device)
-            exact = model(input_ids=probe[None], use_cache=False).logits[0, -1].float()
+            config = model.config.get_text_config()
+            # As in transformers' own cache, the config says which layers have a window. It raises
+            # for layers that keep a state, or whose attention is of another kind.
+            sliding = paged.group_layers_by_attn_type(config).get("sliding_attention", ())
+            window = getattr(config, "sliding_window", None) or 0
+            self._windows = dict.fromkeys(sliding, window)
+            probe = Probe(model, sizes.page, self._windows)
             model.set_attn_implementation(attention.NAME)
             self._build(sizes)
-            self._check(probe, exact)
+            probe.require_same(self._forward)
+            # `generate` then applies the window to an answer but not to its prompt. Within the
+            # window, that makes no difference.
+            if 0 < window < self.context and not probe.has_same_windows(self._forward):
+                self.context = window
+            self._kv[:3].zero_()
         except Exception as error:
             if isinstance(error, ModelLoadError) or is_out_of_memory(error):
                 raise
@@ -69,11 +82,7 @@ class Batcher:
             ) from error
 
     def _build(self, sizes: Sizes) -> None:
-        model, config = self._model, self._model.config.get_text_config()
-        # As in transformers' own cache, the config says which layers have a window. It raises for
-        # layers that keep a state, or whose attention is of another kind.
-        sliding = paged.group_layers_by_attn_type(config).get("sliding_attention", ())
-        self._windows = dict.fromkeys(sliding, getattr(config, "sliding_window", 0))
+        model = self._model
         shapes = attention.shapes(model)
         _, heads, _, size = shapes[0][0][0]
         token_bytes = 2 * len(shapes) * heads * size * model.dtype.itemsize
@@ -82,6 +91,12 @@ class Batcher:
             raise ModelLoadError("Its weights leave too little memory for a KV cache.")
         self.context = min(sizes.context, blocks * sizes.page)
         """The most tokens that a row's prompt and answer may have."""
+        if self.context < sizes.context:
+            logger.warning(
+                "The KV cache holds %s tokens, so that is the context, and not the model's %s.",
+                f"{self.context:,}",
+                f"{sizes.context:,}",
+            )
         options = transformers.ContinuousBatchingConfig(
             page_size=sizes.page,
             num_blocks=blocks,
@@ -119,18 +134,6 @@ class Batcher:
             )
             for _ in range(2)
         )
-
-    def _check(self, ids: Tensor, exact: Tensor) -> None:
-        """A row that follows another and takes two passes must get the model's own logits."""
-        page, places = self._kv.shape[3], torch.arange(len(ids), device=ids.device)
-        start = places[:page]
-        both = [Span(0, page, [1]), Span(0, page, [2])]
-        self._forward(torch.cat([start + 50, ids[:page]]), start.repeat(2), places[:1], both)
-        found = self._forward(ids[page:], places[page:], places[1:2], [Span(page, 2, [2, 1])])
-        self._kv[:3].zero_()
-        limit = 0.002 if self._model.dtype == torch.float32 else 0.2
-        if exact.isfinite().all() and not LOGITS.error(found[0], exact) <= limit:
-            raise NotImplementedError("its logits differ there from its own forward pass's")
 
     def add(self, id: str, tokens: list[int], is_live: bool) -> None:
         """The row runs until it is removed."""
@@ -178,7 +181,7 @@ class Batcher:
         count, sampled = inputs.num_q_tokens, len(scheduled.sampled)
         ids, places = inputs.input_ids[:count], inputs.position_ids[:count]
         last = inputs.logits_indices[: max(sampled, 1)]
-        return self._forward(ids, places, last, spans, **options)[:sampled]
+        return self._forward(ids, places, last, spans, windows=self._windows, **options)[:sampled]
 
     def _forward(
         self, ids: Tensor, places: Tensor, last: Tensor, spans: list[Span], **options: Any
@@ -188,7 +191,7 @@ class Batcher:
             position_ids=places[None].long(),
             use_cache=False,
             logits_to_keep=last.long(),
-            step=attention.Step(self._kv, spans, windows=self._windows, **options),
+            step=attention.Step(self._kv, spans, **options),
         )
         return found.logits[0].float()
 

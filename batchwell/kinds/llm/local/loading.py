@@ -19,7 +19,8 @@ from batchwell.kinds.hf import pretrained
 from batchwell.kinds.llm.local.batching import Sizes
 
 # The share of a machine's memory, or of a card's free memory, that a KV cache may take.
-_OF_HOST, _OF_CARD = 0.1, 0.7
+# On a CPU the share grows with `max_batch_rows` above its default, up to the second figure.
+_OF_HOST, _MOST_OF_HOST, _OF_CARD = 0.1, 0.5, 0.7
 
 
 def wanted_precision(folder: Path, settings: ModelSettings, device: torch.device) -> str:
@@ -76,8 +77,9 @@ def sizes(model: Any, settings: ModelSettings) -> Sizes:
         memory = _OF_CARD * torch.cuda.mem_get_info(model.device)[0]
         rows, step_tokens, row_tokens, page = 256, 2048, 2048, 16
     else:
-        memory = _OF_HOST * _host_memory()
         rows, step_tokens, row_tokens, page = 64, 512, 384, 8
+        share = _OF_HOST * max(1, (settings.max_batch_rows or rows) / rows)
+        memory = min(share, _MOST_OF_HOST) * _host_memory()
     rows, context = settings.max_batch_rows or rows, _context(model)
     return Sizes(
         rows=rows,
@@ -99,7 +101,8 @@ def _host_memory() -> int:
 
 def _context(model: Any) -> int:
     """LongRoPE changes its frequencies for a whole batch when one row passes the first context."""
-    rope = getattr(model.config, "rope_parameters", None) or {}
+    config = model.config.get_text_config()  # A model that also sees images nests it.
+    rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]
-    return pretrained.positions(model)
+    return pretrained.positions(model, getattr(config, "max_position_embeddings", None))
