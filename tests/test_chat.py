@@ -23,6 +23,7 @@ from batchwell import InputError, ModelLoadError
 from batchwell.config.settings import ModelSettings
 from batchwell.kinds.llm.backend import Message
 from batchwell.kinds.llm.local import attention, loading
+from batchwell.kinds.llm.local.batching import Batcher, Sizes
 from batchwell.kinds.llm.local.row import Text
 from batchwell.kinds.llm.local.template import Template
 from batchwell.system import allotment, progress
@@ -178,6 +179,19 @@ def test_rows_that_overfill_the_cache_wait_or_start_again_and_lose_nothing(sourc
     with watching(passes.extend):
         assert_as_generate(small, source, rows, new_tokens=60)
     assert sum(span.past == 0 for span in passes) > 1 and max(span.new for span in passes) > 30
+
+
+@torch.inference_mode()
+def test_a_row_that_arrives_just_as_the_cache_fills_does_not_stop_the_one_that_runs(source):
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    batcher = Batcher(model, Sizes(4, 512, 8, CONTEXT, cache_tokens=200, cache_bytes=2**30))
+    batcher.add("ended", [5] * 96, is_live=False)
+    batcher.commit(batcher.schedule(), [9])
+    batcher.remove("ended")  # Its blocks stay, for rows that begin alike.
+    batcher.add("runs", [6] * 104, is_live=False)
+    batcher.commit(batcher.schedule(), [9])
+    batcher.add("arrives", [7] * 150, is_live=False)
+    assert batcher.schedule().ids == ["runs"]
 
 
 def test_the_first_wave_computes_a_shared_prefix_once(chat):

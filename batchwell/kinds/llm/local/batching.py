@@ -54,6 +54,10 @@ class Pass(NamedTuple):
 
 
 class Batcher:
+    context: int
+    """The most tokens that a row's prompt and answer may have."""
+    _kv: Tensor
+
     @torch.inference_mode()
     def __init__(self, model: Any, sizes: Sizes) -> None:
         self._model = model
@@ -68,8 +72,8 @@ class Batcher:
             model.set_attn_implementation(attention.NAME)
             self._build(sizes)
             probe.require_same(self._forward)
-            # `generate` then applies the window to an answer but not to its prompt. Within the
-            # window, that makes no difference.
+            # If the forward pass ignores the window, `generate` applies it to an answer but not to
+            # its prompt. Only a row that fits in the window then has one right answer.
             if 0 < window < self.context and not probe.has_same_windows(self._forward):
                 self.context = window
             self._kv[:3].zero_()
@@ -90,7 +94,6 @@ class Batcher:
         if blocks < 2:
             raise ModelLoadError("Its weights leave too little memory for a KV cache.")
         self.context = min(sizes.context, blocks * sizes.page)
-        """The most tokens that a row's prompt and answer may have."""
         if self.context < sizes.context:
             logger.warning(
                 "The KV cache holds %s tokens, so that is the context, and not the model's %s.",
@@ -210,6 +213,9 @@ class _LiveFirst(Scheduler):
         (self._blocks,) = cache.cache_allocators.values()
 
     def schedule_batch(self, token_budget: int, cache_budget: int) -> tuple[Any, bool, int, int]:
+        # Evict first. transformers raises if room appears after a row has failed to get some.
+        if self.cache.compute_free_capacity() < _MARGIN:
+            self.cache.evict_cached_blocks()
         if self.only is None:
             rows = [*self.active_requests.values()]
             rows += [] if self.block_new_requests and rows else self._get_waiting_candidates()
@@ -248,7 +254,5 @@ class _LiveFirst(Scheduler):
             yield row
 
     def _has_room(self, row: Any) -> bool:
-        if self.cache.compute_free_capacity() < _MARGIN:
-            self.cache.evict_cached_blocks()
         is_first = row.request_id in self.live or not self.active_requests
         return is_first or self.cache.compute_free_capacity() >= _MARGIN
