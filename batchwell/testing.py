@@ -94,8 +94,8 @@ class InProcess:
             return []
 
     def _micro_batches(self, costs: Numbers) -> Iterator[Indices]:
-        places = self._model.places
-        budget = Budget(rows=places, tokens=places) if places else self._model.budget
+        slots = self._model.slots
+        budget = Budget(rows=slots, tokens=slots) if slots else self._model.budget
         scheduler: Scheduler[None] = Scheduler(budget, time.monotonic)
         scheduler.add(None, Lane.INTERACTIVE, None, costs)
         while not scheduler.is_empty:

@@ -18,11 +18,11 @@ _SETUPS = [(16, 0.02, 4000), (64, 0.05, 8000), (256, 0.1, 16000)]
 """The rows in flight, a usual row's seconds, and the rows."""
 
 
-def measure(places: int, row_s: float, count: int, rounds: int) -> Lines:
+def measure(slots: int, row_s: float, count: int, rounds: int) -> Lines:
     is_slow = np.random.default_rng(0).permutation(count) % _ONE_IN == 0
     rows = np.where(is_slow, row_s * _TIMES_SLOWER, row_s).tolist()
-    least_s = sum(rows) / places  # Every place is busy from the first moment to the last.
-    model = f'predictor = "benchmarks.predictors:Sleeps"\nmax_batch_rows = {places}'
+    least_s = sum(rows) / slots  # Every slot is busy from the first moment to the last.
+    model = f'predictor = "benchmarks.predictors:Sleeps"\nmax_batch_rows = {slots}'
     with serving(model) as service, tempfile.TemporaryDirectory() as folder:
         pq.write_table(pa.table({"seconds": rows}), file := Path(folder, "in.parquet"))
         runners = {
@@ -31,7 +31,7 @@ def measure(places: int, row_s: float, count: int, rounds: int) -> Lines:
         }
         seconds = race(runners, rounds)
     for name, each in seconds.items():
-        what = f"{name}: {places} in flight, {row_s * 1000:g} ms a row"
+        what = f"{name}: {slots} in flight, {row_s * 1000:g} ms a row"
         detail = f"{count:,} rows, {statistics.median(each):.1f} s against {least_s:.1f}"
         yield what, ratio(each, [least_s] * rounds), "<= 1.15x", detail
 

@@ -152,7 +152,7 @@ def test_a_model_that_also_sees_images_has_its_text_models_context():
     assert loading._context(mock.Mock(config=config, named_modules=list)) == CONTEXT
 
 
-def test_more_places_raise_the_caches_share_of_memory_up_to_half(chat):
+def test_more_slots_raise_the_caches_share_of_memory_up_to_half(chat):
     model, memory = chat._backend._engine._batcher._model, loading._host_memory()
     for rows, share in {8: 0.1, 128: 0.2, 1024: 0.5}.items():
         sizes = loading.sizes(model, ModelSettings(source="it", max_batch_rows=rows))

@@ -78,7 +78,7 @@ def test_slow_rows_hold_up_neither_their_chunks_successors_nor_the_order(up):
     log, (gates, slow) = up.log(), gated(up, 7)
     rows = [row for each in slow for row in (each, "quick")] + list(range(60))
     job = up.client.submit(rows, params=log.params)
-    until(lambda: len(events(log, "began")) == len(rows))  # All through the one free place.
+    until(lambda: len(events(log, "began")) == len(rows))  # All through the one free slot.
     for gate in gates:
         gate.open()
     outputs = job.get(60)
@@ -86,7 +86,7 @@ def test_slow_rows_hold_up_neither_their_chunks_successors_nor_the_order(up):
     assert max(column(outputs, "beside")) == 8
 
 
-def test_a_file_job_fills_the_places_from_its_first_rows_on(up):
+def test_a_file_job_fills_the_slots_from_its_first_rows_on(up):
     log, (gates, slow) = up.log(), gated(up, 1)
     rows = [slow[0], *([str(n), "x"] for n in range(80))]
     up.write("in.jsonl", "".join(json.dumps({"text": row}) + "\n" for row in rows))
@@ -101,7 +101,7 @@ def test_a_file_job_fills_the_places_from_its_first_rows_on(up):
     assert [json.loads(line)["output_row"] for line in ends[1].open()] == rows
 
 
-def test_a_request_takes_the_next_free_place(up):
+def test_a_request_takes_the_next_free_slot(up):
     log, (gates, rows) = up.log(), gated(up, 14)
     job = up.client.submit(rows, params=log.params)
     until(lambda: len(events(log, "began")) == 8)

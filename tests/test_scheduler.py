@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwell.data.work import Lane
-from batchwell.runtime.cores import Cores, Places
+from batchwell.runtime.cores import Cores, Slots
 from batchwell.runtime.scheduler import BULK_SHARE, Budget, Scheduler
 
 
@@ -145,29 +145,29 @@ def test_dropped_rows_never_run():
     assert [cut(scheduler), cut(scheduler)] == [{"b": [0]}, {}]
 
 
-def rows_scheduler(places, spare=0, is_rate_limited=False):
-    bulk_places = Places(places, spare, is_rate_limited).bulk_places
-    scheduler = Scheduler(Budget(1, 1), Clock(), bulk_places)
+def rows_scheduler(slots, spare=0, is_rate_limited=False):
+    bulk_slots = Slots(slots, spare, is_rate_limited).bulk_slots
+    scheduler = Scheduler(Budget(1, 1), Clock(), bulk_slots)
     add(scheduler, "job", [1] * 100, Lane.BULK)
     return scheduler
 
 
 def owners(scheduler, most):
-    """Who gets each of the next places, while no row ends."""
+    """Who gets each of the next slots, while no row ends."""
     return [owner for _ in range(most) if not scheduler.is_empty for owner in cut(scheduler)]
 
 
-@pytest.mark.parametrize(("places", "spare", "for_jobs"), [(8, 0, 8), (8, 2, 6), (2, 4, 1)])
-def test_a_job_leaves_the_spare_places_to_requests(places, spare, for_jobs):
-    scheduler = rows_scheduler(places, spare)
-    assert owners(scheduler, places) == ["job"] * for_jobs
+@pytest.mark.parametrize(("slots", "spare", "for_jobs"), [(8, 0, 8), (8, 2, 6), (2, 4, 1)])
+def test_a_job_leaves_the_spare_slots_to_requests(slots, spare, for_jobs):
+    scheduler = rows_scheduler(slots, spare)
+    assert owners(scheduler, slots) == ["job"] * for_jobs
     add(scheduler, "live", [1, 1])
     assert owners(scheduler, 2) == ["live"] * 2
-    scheduler.end_bulk(1, 1 / places)
+    scheduler.end_bulk(1, 1 / slots)
     assert owners(scheduler, 1) == ["job"]
 
 
-def test_a_job_keeps_a_tenth_of_the_places_however_many_requests_wait():
+def test_a_job_keeps_a_tenth_of_the_slots_however_many_requests_wait():
     scheduler = rows_scheduler(40)
     owners(scheduler, 1)
     scheduler.end_bulk(1, 1 / 40)
@@ -175,7 +175,7 @@ def test_a_job_keeps_a_tenth_of_the_places_however_many_requests_wait():
     assert owners(scheduler, 40).count("job") == 4
 
 
-def test_under_a_rate_limit_a_job_gets_one_turn_in_ten_though_the_places_stand_empty():
+def test_under_a_rate_limit_a_job_gets_one_turn_in_ten_though_the_slots_stand_empty():
     scheduler, turns = rows_scheduler(64, is_rate_limited=True), []
     for turn in range(31):
         if turn == 1:

@@ -26,7 +26,7 @@ class Chat(Kind[ChatParams]):
         start = pkgutil.resolve_name(f"batchwell.kinds.llm.{form}:start")
         self._backend: Backend = start(self, device)
         self.precision, self.revision = self._backend.precision, self._backend.revision
-        self.places, self.spare_places = self._backend.places, self._backend.spare_places
+        self.slots, self.spare_slots = self._backend.slots, self._backend.spare_slots
         self.check_params()
 
     def check_params(self, **params: Any) -> None:

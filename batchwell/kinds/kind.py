@@ -34,10 +34,10 @@ class Kind(Predictor, Generic[P]):
     """Whether several threads may call `predict` at once."""
     is_unpadded = False
     """Whether a micro-batch costs the sum of its rows, and not its rows times the longest."""
-    places: int | None = None
+    slots: int | None = None
     """With `predict_row`: how many rows are in flight, unless the config says."""
-    spare_places = 0
-    """With `predict_row`: the places that jobs leave free for live callers."""
+    spare_slots = 0
+    """With `predict_row`: the slots that jobs leave free for live callers."""
 
     def __init__(self, settings: ModelSettings, base: Path, **defaults: Any) -> None:
         self.settings, self._base, self._defaults = settings, base, defaults

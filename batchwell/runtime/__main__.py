@@ -46,7 +46,7 @@ def main() -> None:
         traceback = None if isinstance(error, BatchwellError) else tracebacks.whole(error)
         pipe.send(LoadFailed(describe(error), traceback))
         exit_now(1)
-    engine = (RowEngine if model.places else Engine)(model, pipe)
+    engine = (RowEngine if model.slots else Engine)(model, pipe)
     pipe.send(model.ready())
     Essential(_receive, pipe, engine).start()
     Essential(engine.run).run()  # On the main thread, where the model was loaded.

@@ -162,7 +162,7 @@ class Calls:
         try:
             yield given
         except BaseException as error:
-            if hook == "predict" and not (self._model.places or isinstance(error, Exception)):
+            if hook == "predict" and not (self._model.slots or isinstance(error, Exception)):
                 raise  # As `sys.exit` does, it ends the process. The open call names the row.
             if is_device_fault(error, given):
                 self._pipe.send(Broke(describe(error), tracebacks.outline(error)))
@@ -179,7 +179,7 @@ class Calls:
             work.add_model_time(started, started + seconds)
         rows, prepared = (size if hook == name else 0 for name in ("predict", "prepare"))
         ended = Ended(number, rows, seconds * part, prepared, part, tokens, padding)
-        self._pipe.send(ended, can_wait=hook == "predict" and not self._model.places)
+        self._pipe.send(ended, can_wait=hook == "predict" and not self._model.slots)
 
 
 def _require_wanted(places: MicroBatch) -> None:

@@ -7,14 +7,14 @@ prepares and copies while the first computes.
 
 from typing import NamedTuple
 
-from batchwell.runtime.scheduler import BULK_SHARE, BulkPlaces
+from batchwell.runtime.scheduler import BULK_SHARE, BulkSlots
 
 MOST_AT_ONCE = 4
 _AT_ONCE_ON_A_GPU = 2
 
 
 class Share(NamedTuple):
-    places: int
+    slots: int
     part: float
     """The fraction of the device."""
     threads: int
@@ -23,7 +23,7 @@ class Share(NamedTuple):
 class Cores:
     """Not for use from two threads at once."""
 
-    bulk_places = BulkPlaces()
+    bulk_slots = BulkSlots()
 
     def __init__(self, overlaps: bool, is_cpu: bool) -> None:
         self._is_cpu = is_cpu
@@ -55,22 +55,22 @@ class Cores:
         return Share(self.most_at_once, 1.0, self.threads)
 
     def is_alone(self, share: Share) -> bool:
-        return self._taken == share.places
+        return self._taken == share.slots
 
     def give_back(self, share: Share) -> None:
-        self._taken -= share.places
+        self._taken -= share.slots
 
 
-class Places(Cores):
-    """For rows that finish alone. Each takes one place, and all share the cores."""
+class Slots(Cores):
+    """For rows that finish alone. Each takes one slot, and all share the cores."""
 
-    def __init__(self, places: int, spare: int, is_rate_limited: bool) -> None:
+    def __init__(self, slots: int, spare: int, is_rate_limited: bool) -> None:
         super().__init__(overlaps=False, is_cpu=False)
-        self.most_at_once = places
-        self.bulk_places = BulkPlaces(
-            least=max(int(places * BULK_SHARE), 1),
-            most=max(places - spare, 1),
-            # Under a rate limit most places stand empty, so a job's share is of the turns to begin.
+        self.most_at_once = slots
+        self.bulk_slots = BulkSlots(
+            least=max(int(slots * BULK_SHARE), 1),
+            most=max(slots - spare, 1),
+            # Under a rate limit most slots stand empty, so a job's share is of the turns to begin.
             gap=round(1 / BULK_SHARE) - 1 if is_rate_limited else 0,
         )
 

@@ -22,7 +22,7 @@ from batchwell.data.signature import Sketch
 from batchwell.errors import BatchwellError, InputError, PredictorError, suggest
 from batchwell.predictor import Predictor
 from batchwell.runtime.construction import construct
-from batchwell.runtime.cores import Cores, Places
+from batchwell.runtime.cores import Cores, Slots
 from batchwell.runtime.event_loop import EventLoop
 from batchwell.runtime.hooks import Hook, own, runs_by_row
 from batchwell.runtime.protocol import Load, Ready
@@ -56,7 +56,7 @@ class LoadedModel:
         self._most_rows, by_row = load.settings.max_batch_rows, runs_by_row(predictor)
         if inspect.iscoroutine(loading := predictor.load(load.device)):  # type: ignore[func-returns-value]
             self.event_loop.run(loading)
-        self.places = (self._most_rows or self._of_kind("places", None) or _ROWS) if by_row else 0
+        self.slots = (self._most_rows or self._of_kind("slots", None) or _ROWS) if by_row else 0
         """How many rows are in flight, if it has `predict_row`. Otherwise 0."""
         self.signature = self._of_kind("signature", None)
         self._sketch: Sketch | None = None
@@ -78,8 +78,8 @@ class LoadedModel:
         self._prepare = Hook(predictor.prepare) if self._has_prepare else Hook(lambda rows: rows)
         self.choice: Choice | None = self._of_kind("choice", None)
         if by_row:
-            spare = self._of_kind("spare_places", 0)
-            self.cores: Cores = Places(self.places, spare, bool(self.max_rows_per_s))
+            spare = self._of_kind("spare_slots", 0)
+            self.cores: Cores = Slots(self.slots, spare, bool(self.max_rows_per_s))
             self.budget = Budget(rows=1, tokens=1)
         else:
             self.cores = Cores(self._of_kind("overlaps", False), load.device == "cpu")
@@ -117,11 +117,11 @@ class LoadedModel:
             self.streams,
             self.signature,
             self.choice,
-            0 if self.places else shared_rows,  # In one request, all would wait for the slowest.
+            0 if self.slots else shared_rows,  # In one request, all would wait for the slowest.
             self._sketch,
             self._example,
             self.kind,
-            self.places,
+            self.slots,
         )
 
     def warm(self) -> None:
@@ -168,7 +168,7 @@ class LoadedModel:
         return [index for index, row in enumerate(batches.rows(prepared)) if is_truncated(row)]
 
     def predict(self, batch: Batch, params: dict[str, Any]) -> Batch:
-        if self.places:
+        if self.slots:
             rows = (self.predict_row(row, params) for row in batches.rows(batch))
             return batches.join(self.event_loop.gather(rows) or [[]])
         return self._checked(self._predict(params, batch), batches.count(batch), "predict")
@@ -191,7 +191,7 @@ class LoadedModel:
 
     def stream(self, batch: Batch, params: dict[str, Any]) -> Generator[bytes, None, None]:
         """Each piece encoded, with its row."""
-        if self.places:
+        if self.slots:
             for index, row in enumerate(batches.rows(batch)):
                 yield from self.event_loop.iterate(self.stream_row(row, index, params))
             return

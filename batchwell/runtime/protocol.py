@@ -39,7 +39,7 @@ class Run(_Message, frozen=True):
     rows: int
     params: bytes
     first_row: int
-    """This batch's place in its job, for naming a bad row."""
+    """This batch's slot in its job, for naming a bad row."""
     threads: int | None
     deadline: float | None
     is_partial: bool
@@ -82,7 +82,7 @@ class Ready(_Message, frozen=True):
     example: bytes | None = None
     """The predictor's example row, as an encoded batch."""
     kind: str | None = None
-    places: int = 0
+    slots: int = 0
 
 
 class Loading(_Message, frozen=True):
@@ -107,7 +107,7 @@ class Began(_Message, frozen=True):
 
 
 class AllBegun(_Message, frozen=True):
-    """From a predictor whose rows finish alone: this run has no row left to fill a free place."""
+    """From a predictor whose rows finish alone: this run has no row left to fill a free slot."""
 
     ticket: int
 

@@ -20,7 +20,7 @@ class RunQueue:
 
     def __init__(self, budget: Budget, cores: Cores, tell: Callable[[Message], object]) -> None:
         self._cores, self._tell = cores, tell
-        self._scheduler: Scheduler[RunState] = Scheduler(budget, time.monotonic, cores.bulk_places)
+        self._scheduler: Scheduler[RunState] = Scheduler(budget, time.monotonic, cores.bulk_slots)
         self._open: dict[int, RunState] = {}
         self._changed = threading.Condition()
         self._is_draining = False

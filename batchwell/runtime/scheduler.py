@@ -32,7 +32,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class BulkPlaces:
+class BulkSlots:
     """How many micro-batches of chunks may be in the model at once."""
 
     least: int = 1
@@ -53,9 +53,9 @@ class _Waiting:
 
 class Scheduler(Generic[Owner]):
     def __init__(
-        self, budget: Budget, clock: Callable[[], float], bulk_places: BulkPlaces | None = None
+        self, budget: Budget, clock: Callable[[], float], bulk_slots: BulkSlots | None = None
     ) -> None:
-        self._budget, self._bulk_places = budget, bulk_places or BulkPlaces()
+        self._budget, self._bulk_slots = budget, bulk_slots or BulkSlots()
         self._clock = clock
         self._lanes: dict[Lane, dict[Owner, _Waiting]] = {lane: {} for lane in Lane}
         self._bulk_running = self._passed_over = 0
@@ -76,7 +76,7 @@ class Scheduler(Generic[Owner]):
 
     @property
     def _has_bulk(self) -> bool:
-        return bool(self._lanes[Lane.BULK]) and self._bulk_running < self._bulk_places.most
+        return bool(self._lanes[Lane.BULK]) and self._bulk_running < self._bulk_slots.most
 
     def drop(self, owner: Owner) -> None:
         for waiting in self._lanes.values():
@@ -121,8 +121,8 @@ class Scheduler(Generic[Owner]):
             return Lane.INTERACTIVE
         is_due = (
             self._clock() - self._bulk_waits_since >= self._bulk_pause_s
-            and self._bulk_running < self._bulk_places.least
-            and self._passed_over >= self._bulk_places.gap
+            and self._bulk_running < self._bulk_slots.least
+            and self._passed_over >= self._bulk_slots.gap
         )
         if self._lanes[Lane.INTERACTIVE] and not is_due:
             self._passed_over += 1

@@ -87,9 +87,9 @@ class Cluster:
             shared = min(shared, split.most_shared_rows)
         return self.replicas(model, queue), shared
 
-    def places(self, model: str) -> int:
+    def slots(self, model: str) -> int:
         """The rows that a replica has in flight, if they finish alone. Otherwise 0."""
-        return max((served.places for served in self.serving(model)), default=0)
+        return max((served.slots for served in self.serving(model)), default=0)
 
     def split(self, model: str) -> Split | None:
         """How its config routes it by size."""

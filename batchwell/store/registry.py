@@ -88,7 +88,7 @@ class ServedModel(msgspec.Struct, kw_only=True):
     takes_pieces: bool = False
     stage: str | None = None
     """What it is doing, while it loads."""
-    places: int = 0
+    slots: int = 0
     """How many rows each replica has in flight at most, if they finish alone. Otherwise 0."""
     waiting: str | None = None
     """A sentence on why its rows cannot go on just now, such as that its server is away."""

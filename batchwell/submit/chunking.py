@@ -24,17 +24,17 @@ def by_pace(cluster: Cluster, model: str) -> int:
     # A chunk is prepared in one call, so a slow `prepare` limits its size too.
     pace = max([cluster.pace(model), *(each.prepare_s_per_row for each in cluster.serving(model))])
     least = min(DEFAULT_CHUNK_ROWS, max(_LEAST_ROWS, _LONGEST_CHUNK_S / pace))
-    if places := cluster.places(model):
+    if slots := cluster.slots(model):
         # Such rows are slow and cost money. Small chunks show progress and are cheap to run again,
-        # and a worker holds as many as fill its places.
-        least = min(least, max(_LEAST_ROWS, places // 2))
+        # and a worker holds as many as fill its slots.
+        least = min(least, max(_LEAST_ROWS, slots // 2))
     return int(min(max(least, _CHUNK_S / pace), MOST_ROWS))
 
 
 def for_batch(cluster: Cluster, model: str, batch: Batch) -> int:
     """The rate was measured on other rows, so each replica still gets several chunks to balance."""
     paced, rows = by_pace(cluster, model), batches.count(batch)
-    if cluster.places(model) and not cluster.sets_chunk_rows(model):
+    if cluster.slots(model) and not cluster.sets_chunk_rows(model):
         paced = max(paced, min(rows // _MANY_CHUNKS, DEFAULT_CHUNK_ROWS))
     if paced <= cluster.chunk_rows[model]:
         return paced

@@ -194,7 +194,7 @@ class Replica:
                 self.waiting = next(iter(calls.waiting.values()), None)
             elif calls.is_held_back or not self._outcomes.keys() - self._pieces.keys():
                 calls.hear()  # It has no reason to speak: a stream may be waiting for its reader.
-            hang = calls.hang(self._load.settings.timeout_s, by_row=bool(self.loaded.places))
+            hang = calls.hang(self._load.settings.timeout_s, by_row=bool(self.loaded.slots))
             if hang and not pipe.is_readable(0):
                 raise hang
             if (calls.is_held_back or calls.waiting) and time.monotonic() > self._leaves:

@@ -108,7 +108,7 @@ class ReplicaSet(Runner):
             return ServedModel(
                 kind=loaded.kind or self.settings.kind,
                 stage=self._replicas[0].stage,
-                places=loaded.places,
+                slots=loaded.slots,
                 waiting=next(filter(None, (replica.waiting for replica in self._replicas)), None),
                 sketch=loaded.sketch,
                 split=self.settings.split,
@@ -172,7 +172,7 @@ class ReplicaSet(Runner):
             try:
                 return replica.run(run, work)
             except Crash as crash:
-                history.add(crash, run.ticket, by_row=bool(replica.loaded.places))
+                history.add(crash, run.ticket, by_row=bool(replica.loaded.slots))
 
     def _burden(self, replica: Replica, work: Work) -> tuple[bool, bool, int, int]:
         is_other = bool(work.pin and work.pin.revision != replica.loaded.revision)

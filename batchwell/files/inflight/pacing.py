@@ -13,8 +13,8 @@ _FIRST_ROWS, _GROWTH = 16, 16
 _STEP_S = 1.0
 _WINDOW_STEPS = sum(range(SECTIONS + 1))
 _PROBE_ROWS = 256
-# Where rows finish alone: the later sections must fill the places while the first's slowest runs.
-_STEP_ROWS_PER_PLACE = 4
+# Where rows finish alone: the later sections must fill the slots while the first's slowest runs.
+_STEP_ROWS_PER_SLOT = 4
 _STEP_BYTES_EACH, _MAX_STEP_BYTES = 2**24, 2**26
 
 
@@ -54,7 +54,7 @@ class Pacing:
         step_bytes = min(_STEP_BYTES_EACH * replicas, _MAX_STEP_BYTES, redis_bytes / SECTIONS**3)
         step = max(chunk * replicas, min(replicas * _STEP_S / pace, chunking.MOST_ROWS))
         step = min(step, self._trusted_rows * replicas)
-        step = max(step, cluster.places(self._model) * replicas * _STEP_ROWS_PER_PLACE)
+        step = max(step, cluster.slots(self._model) * replicas * _STEP_ROWS_PER_SLOT)
         step = min(step, step_bytes / self._row_bytes)
         step = max(int(min(step, (self._window or step * SECTIONS**2) / SECTIONS**2)), 1)
         chunk = max(min(chunk, step // replicas), 1)

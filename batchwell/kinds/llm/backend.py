@@ -41,10 +41,10 @@ class Finish(NamedTuple):
 class Backend(Protocol):
     precision: str | None
     revision: str | None
-    places: int
+    slots: int
     """The most rows in flight: the model's `max_batch_rows`, or else the backend's own default."""
-    spare_places: int
-    """Those of the places that jobs leave free, so that a live caller need not wait for one."""
+    spare_slots: int
+    """Those of the slots that jobs leave free, so that a live caller need not wait for one."""
 
     def check(self, asked: ChatParams) -> None:
         """Raise `InputError` for parameters that no row could run with."""

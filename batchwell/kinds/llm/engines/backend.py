@@ -61,7 +61,7 @@ class Served:
         self._retries = Retries(self._probe, engine.settings.timeout_s)
         self.revision: str | None = revision
         self.precision = engine.precision
-        self.places, self.spare_places = engine.places, engine.spare_places
+        self.slots, self.spare_slots = engine.slots, engine.spare_slots
         weakref.finalize(self, server.stop)
 
     def check(self, asked: ChatParams) -> None:

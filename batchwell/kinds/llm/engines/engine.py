@@ -28,8 +28,8 @@ class Engine:
         "--model": "set source",
     }
     """The flags that `engine_args` must not hold, and why."""
-    places: int
-    spare_places: int
+    slots: int
+    spare_slots: int
     precision: str | None
     special_tokens: re.Pattern[str]
 

@@ -54,8 +54,8 @@ class LlamaCpp(Engine):
         )
         self.special_tokens = special_tokens.of_model(added, template)
         self.precision = _PRECISIONS.get(header.get("general.file_type"), "quantized")
-        self.places = settings.max_batch_rows or (_CPU_SLOTS if device == "cpu" else _GPU_SLOTS)
-        self.spare_places = 0
+        self.slots = settings.max_batch_rows or (_CPU_SLOTS if device == "cpu" else _GPU_SLOTS)
+        self.spare_slots = 0
         trained = header.get(f"{header.get('general.architecture')}.context_length", _SLOT_TOKENS)
         self._context = min(trained, _SLOT_TOKENS)
         self._grammars: dict[str, str] = {}
@@ -63,7 +63,7 @@ class LlamaCpp(Engine):
     def launch(self, key: str, private: Path) -> Launch:
         arguments = [
             *("--model", str(self.path), "--alias", MODEL, "--no-webui"),
-            *("--parallel", str(self.places), "--ctx-size", str(self.places * self._context)),
+            *("--parallel", str(self.slots), "--ctx-size", str(self.slots * self._context)),
             "--no-mmap",  # Mapped weights would change if a new version overwrote the file.
             "--no-prefill-assistant",  # As in the other forms, the answer is always a new turn.
             *("--cache-ram", "1024"),  # By default, 8 GiB fill with prompts that never return.
@@ -105,8 +105,8 @@ class LlamaCpp(Engine):
         if "context size" not in refusal:
             return ""
         return (
-            f" Its {self.places} rows in flight share the --ctx-size in engine_args, which is "
-            f"now {self.places * self._context}."
+            f" Its {self.slots} rows in flight share the --ctx-size in engine_args, which is "
+            f"now {self.slots * self._context}."
         )
 
 

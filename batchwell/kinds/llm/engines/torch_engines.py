@@ -11,7 +11,7 @@ from batchwell.kinds.llm.engines import grammars
 from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch
 from batchwell.kinds.llm.remote import special_tokens
 
-_CPU_PLACES, _GPU_PLACES = 32, 256
+_CPU_SLOTS, _GPU_SLOTS = 32, 256
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -28,8 +28,8 @@ class _TorchEngine(Engine):
         if not (path / "config.json").exists():
             raise ModelLoadError(f"{path} is not a folder with a config.json.")
         self.precision = settings.precision if settings.precision in _DTYPES else None
-        self.places = settings.max_batch_rows or (_CPU_PLACES if device == "cpu" else _GPU_PLACES)
-        self.spare_places = min(self.places // 16, 8)
+        self.slots = settings.max_batch_rows or (_CPU_SLOTS if device == "cpu" else _GPU_SLOTS)
+        self.spare_slots = min(self.slots // 16, 8)
         self.special_tokens = special_tokens.of_model(*_added_tokens_and_template(path))
 
     def _arguments(self) -> list[str]:
@@ -49,7 +49,7 @@ class Vllm(_TorchEngine):
 
     def launch(self, key: str, private: Path) -> Launch:
         arguments = [
-            *("serve", str(self.path), *self._arguments(), "--max-num-seqs", str(self.places)),
+            *("serve", str(self.path), *self._arguments(), "--max-num-seqs", str(self.slots)),
             *("--generation-config", "vllm"),  # And not the samplers in the model's own file.
             "--disable-uvicorn-access-log",
         ]
@@ -76,7 +76,7 @@ class Sglang(_TorchEngine):
         (config := private / "key.yaml").write_text(json.dumps({"api-key": key}))
         arguments = [
             *("serve", "--model-path", str(self.path), *self._arguments(), "--config", str(config)),
-            *("--max-running-requests", str(self.places), "--log-level-http", "warning"),
+            *("--max-running-requests", str(self.slots), "--log-level-http", "warning"),
             *("--sampling-defaults", "openai"),  # And not the samplers in the model's own file.
         ]
         return Launch(arguments + ["--device", "cpu"] * (self.device == "cpu"), {})

@@ -53,7 +53,7 @@ class Local:
         self._engine = Engine(batcher, kind.choice.precision)
         self.precision: str | None = kind.choice.precision
         self.revision = kind.revision
-        self.places, self.spare_places = sizes.rows, min(sizes.rows // 4, 4)
+        self.slots, self.spare_slots = sizes.rows, min(sizes.rows // 4, 4)
 
     def check(self, asked: ChatParams) -> None:
         self._constraints.compiled(asked)

@@ -20,7 +20,7 @@ from batchwell.kinds.llm.remote.retries import Retries
 
 logger = logging.getLogger("batchwell")
 
-_PLACES, _SPARE_PLACES = 36, 4
+_SLOTS, _SPARE_SLOTS = 36, 4
 _GREETING_S = 10.0
 # A request gives up before the runtime would take its row for a hang, so that it can be retried.
 _SHARE_OF_TIMEOUT = 0.8
@@ -59,9 +59,9 @@ class Remote:
         # Some servers answer to any name, so the address is part of what names the model.
         address = hashlib.sha256(url.encode()).hexdigest()[:12]
         self.revision: str | None = f"{self._model}+url-{address}"
-        self.places = settings.max_batch_rows or _PLACES
+        self.slots = settings.max_batch_rows or _SLOTS
         # Whoever sets the rows in flight expects a job to use them all.
-        self.spare_places = 0 if settings.max_batch_rows else _SPARE_PLACES
+        self.spare_slots = 0 if settings.max_batch_rows else _SPARE_SLOTS
 
     def check(self, asked: ChatParams) -> None:
         """Only the server knows what it takes."""
