@@ -39,7 +39,7 @@ class Run(_Message, frozen=True):
     rows: int
     params: bytes
     first_row: int
-    """This batch's slot in its job, for naming a bad row."""
+    """This batch's place in its job, for naming a bad row."""
     threads: int | None
     deadline: float | None
     is_partial: bool
