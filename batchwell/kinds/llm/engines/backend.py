@@ -17,12 +17,13 @@ from typing import Any
 
 from batchwell.errors import ModelLoadError, PredictorError
 from batchwell.kinds.kind import Kind
+from batchwell.kinds.llm import special_tokens
 from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Message
 from batchwell.kinds.llm.engines import process
 from batchwell.kinds.llm.engines.engine import MODEL, Engine
 from batchwell.kinds.llm.engines.llama_cpp import LlamaCpp
 from batchwell.kinds.llm.engines.torch_engines import Sglang, Vllm
-from batchwell.kinds.llm.remote import api, faults, special_tokens
+from batchwell.kinds.llm.remote import api, faults
 from batchwell.kinds.llm.remote.retries import Retries
 from batchwell.system import stages
 

@@ -8,10 +8,11 @@ from typing import Any, ClassVar
 
 from batchwell.config.settings import ModelSettings
 from batchwell.errors import ModelLoadError
+from batchwell.kinds.llm import special_tokens
 from batchwell.kinds.llm.backend import ChatParams
 from batchwell.kinds.llm.engines import gguf_header, grammars
 from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch
-from batchwell.kinds.llm.remote import api, special_tokens
+from batchwell.kinds.llm.remote import api
 from batchwell.weights import detection
 
 _CPU_SLOTS, _GPU_SLOTS = 8, 16

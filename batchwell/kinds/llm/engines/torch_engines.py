@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from batchwell.config.settings import ModelSettings
 from batchwell.errors import ModelLoadError
+from batchwell.kinds.llm import special_tokens
 from batchwell.kinds.llm.backend import ChatParams
 from batchwell.kinds.llm.engines import grammars
 from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch
-from batchwell.kinds.llm.remote import special_tokens
 
 _CPU_SLOTS, _GPU_SLOTS = 32, 256
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}

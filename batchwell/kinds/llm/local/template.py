@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds.llm.backend import Message
+from batchwell.kinds.llm.special_tokens import is_control
 
 # Real text has 3 to 5 characters a token. A row beyond this is refused without being tokenized.
 _MOST_CHARACTERS_A_TOKEN = 32
@@ -28,7 +29,9 @@ class Template:
         self._added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
         source = tokenizer.get_chat_template()
         self._controls = {
-            id for id, token in self._added.items() if id in ends or _is_control(token, source)
+            id
+            for id, token in self._added.items()
+            if id in ends or is_control(token.content, token.special, source)
         }
         self._ids = {self._added[id].content: id for id in self._controls}
         spellings = map(re.escape, sorted(self._ids, key=len, reverse=True))
@@ -107,12 +110,6 @@ class Template:
             renamed.add_tokens([AddedToken(name, normalized=is_normalized, **flags)])
             original[renamed.token_to_id(name)] = [id]
         return renamed, original
-
-
-def _is_control(token: AddedToken, template: str) -> bool:
-    """Models also add tokens for ordinary text, such as runs of spaces and HTML tags."""
-    is_markup = token.content.startswith(("<", "[")) and token.content in template
-    return token.special or is_markup or token.content.startswith(("<|", "<\uff5c"))
 
 
 def _ids(tokenizer: Tokenizer, text: str) -> list[int]:

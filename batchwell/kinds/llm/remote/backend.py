@@ -14,8 +14,9 @@ from typing import Any
 from batchwell.config.settings import ModelSettings
 from batchwell.errors import ModelLoadError
 from batchwell.kinds.kind import Kind
+from batchwell.kinds.llm import special_tokens
 from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Message
-from batchwell.kinds.llm.remote import api, faults, response_format, special_tokens
+from batchwell.kinds.llm.remote import api, faults, response_format
 from batchwell.kinds.llm.remote.retries import Retries
 
 logger = logging.getLogger("batchwell")

@@ -1,4 +1,4 @@
-"""Keeps a special token in a message from ending the turn, on a server that would parse it.
+"""Tells which tokens could end a turn, and keeps a server from finding one in a message.
 
 The chat protocol has no way to mark content as plain text. But a tokenizer finds a special token
 by its exact spelling, so a zero-width space after its first character makes it ordinary text.
@@ -20,18 +20,17 @@ COMMON = re.compile(
 """The spellings of the well-known families, for a server whose tokenizer is out of reach."""
 
 
-def of_model(added: Iterable[tuple[str, bool]], template: str) -> re.Pattern[str]:
-    """`added` has each added token, and whether it is marked as special.
-
-    Some models leave the tokens of their turns unmarked, and many add tokens for ordinary text.
+def is_control(token: str, is_special: bool, template: str) -> bool:
+    """For an added token. Some models leave the tokens of their turns unmarked, and many add
+    tokens for ordinary text, such as runs of spaces and HTML tags.
     """
-    tokens = [
-        token
-        for token, is_special in added
-        if is_special
-        or token.startswith(("<|", "<\uff5c"))
-        or (token.startswith(("<", "[")) and token in template)
-    ]
+    is_markup = token.startswith(("<", "[")) and token in template
+    return is_special or is_markup or token.startswith(("<|", "<\uff5c"))
+
+
+def of_model(added: Iterable[tuple[str, bool]], template: str) -> re.Pattern[str]:
+    """`added` has each added token, and whether it is marked as special."""
+    tokens = [token for token, is_special in added if is_control(token, is_special, template)]
     if not (tokens := [token for token in tokens if len(token) > 1]):
         return re.compile("(?!)")
     # Gemma has thousands of tokens, which are too many to try at every character of a row.
