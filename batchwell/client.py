@@ -104,7 +104,6 @@ class Client:
 
     async def _infer(self, io: IO, call: Call) -> Any:
         sharing, job = self._sharing.get(), None
-        call = call._replace(params=sendable(call.params))
         member = sharing.enter(call)
         try:
             if member.answer:  # It shares a request with other calls, which a thread sends.
@@ -133,7 +132,6 @@ class Client:
         partial: bool = False,
     ) -> Job:
         """Send a batch without waiting. Its result is kept for the workers' `retention_s`."""
-        params = sendable(params)
         id = dispatch.send(self._app, batch, model, params, partial, queue=queue, expires=expires)
         return Job(self._app, id)
 
@@ -162,7 +160,7 @@ class Client:
 
         From a predictor with no `stream`, each row's output is its one piece.
         """
-        return streams.pieces(self._app, Deadline(timeout), batch, model, sendable(params), queue)
+        return streams.pieces(self._app, Deadline(timeout), batch, model, params, queue)
 
     async def astream(
         self,
@@ -173,9 +171,7 @@ class Client:
         timeout: float | None = None,
         queue: str | None = None,
     ) -> AsyncGenerator[tuple[int, Any], None]:
-        pieces = streams.apieces(
-            self._app, Deadline(timeout), batch, model, sendable(params), queue
-        )
+        pieces = streams.apieces(self._app, Deadline(timeout), batch, model, params, queue)
         async with aclosing(pieces):
             async for piece in pieces:
                 yield piece
@@ -215,7 +211,7 @@ class Client:
                 f"run reads files, and this {type(input).__name__} is in memory. Use "
                 "client.map(table), which returns the table with the outputs, and then save that."
             )
-        typed, params = pydantic_model(params, options), sendable(params and dict(params))
+        typed, params = pydantic_model(params, options), params and sendable(dict(params))
         to_do = plan.make(input, output, model=model, params=params, **options)
         if detach:
             return detached.start(self._app, to_do, typed)

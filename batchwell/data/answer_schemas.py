@@ -28,9 +28,9 @@ def of_pydantic(model: Any, mode: str = "validation") -> dict[str, Any]:
         raise InputError(f"{model.__name__} has no JSON Schema: {error}") from None
 
 
-def sendable(params: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+def sendable(params: Mapping[str, Any]) -> Mapping[str, Any]:
     """The parameters, with a Pydantic model's JSON Schema in its place."""
-    if isinstance(params, Mapping) and is_pydantic(model := params.get("schema")):
+    if is_pydantic(model := params.get("schema")):
         return {**params, "schema": of_pydantic(model)}
     return params
 

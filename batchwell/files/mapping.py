@@ -10,7 +10,6 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchwell.celery_ext.app import App
-from batchwell.data import answer_schemas
 from batchwell.errors import InputError, RedisUnavailableError, suggest
 from batchwell.files import causes
 from batchwell.files.driver import Driver
@@ -40,8 +39,7 @@ def run(
 ) -> Any:
     frame = libraries.frame_of(table)
     pydantic_model = prompt_options.pydantic_model(params, options)
-    params = admission.checked_params(answer_schemas.sendable(params))
-    plan = replace(_plan(frame, model, options), params=params)
+    plan = replace(_plan(frame, model, options), params=admission.checked_params(params))
     if error_column == "" or not isinstance(error_column, str | None):
         raise InputError(f"error_column is the name of a new column, not {error_column!r}.")
     sink = FrameSink(frame, plan, error_column)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from batchwell.config.settings import Terms
-from batchwell.data import wire
+from batchwell.data import answer_schemas, wire
 from batchwell.errors import ConfigError, InputError, LimitError, OverloadedError
 from batchwell.store.cluster import Cluster
 
@@ -32,7 +32,7 @@ def checked_params(params: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise InputError('params must be a dict with text keys, such as {"top_k": 3}.')
     # Sorted, so that equal parameters encode alike and their requests can merge.
-    params = dict(sorted(params.items()))
+    params = dict(sorted(answer_schemas.sendable(params).items()))
     try:
         wire.dumps_from_caller(params)
     except InputError as error:
