@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from urllib.parse import urlsplit
 
+from batchwell.api.refusals import Refusal
 from batchwell.config import environment
 from batchwell.errors import ConfigError
 from client.gateway.options import Options
-from client.gateway.refusals import Refusal
 
 
 class Access:

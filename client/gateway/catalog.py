@@ -5,11 +5,11 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from batchwell.api.refusals import Refusal
 from batchwell.data.signature import Signature, Sketch
 from batchwell.errors import BatchwellError
 from batchwell.store.cluster import Cluster
 from batchwell.store.registry import Registry, ServedModel
-from client.gateway.refusals import Refusal
 
 SAMPLE_EVERY_S = 2
 _SAMPLES = 300

@@ -4,8 +4,8 @@ import asyncio
 import zlib
 from collections.abc import Iterator
 
+from batchwell.api.refusals import Refusal, wrong
 from client.gateway.gateway import RequestContext
-from client.gateway.refusals import Refusal, wrong
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from uuid import uuid4
 
 from batchwell import BatchwellError, Client
+from batchwell.api.refusals import HUNG_UP, FieldNames, Refusal
 from batchwell.celery_ext.app import App
 from batchwell.data.usage import SECONDS, Histogram
 from batchwell.results.waiter import Deadline
@@ -20,7 +21,6 @@ from batchwell.submit import streams
 from client.gateway.access import Access
 from client.gateway.catalog import Catalog, LiveModel
 from client.gateway.options import Options
-from client.gateway.refusals import HUNG_UP, FieldNames, Refusal
 
 logger = logging.getLogger("batchwell.gateway")
 

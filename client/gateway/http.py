@@ -10,9 +10,9 @@ from starlette import routing
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from batchwell.api.refusals import HUNG_UP, Error, Refusal, wrong
 from client.gateway import bodies, replies
 from client.gateway.gateway import Gateway, RequestContext
-from client.gateway.refusals import HUNG_UP, Refusal, wrong
 from client.gateway.replies import Reply
 from client.gateway.routes import Call, Route
 
@@ -23,20 +23,6 @@ _COMMON_HEADERS = {
     "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
     "x-content-type-options": "nosniff",
 }
-
-
-class Problem(msgspec.Struct):
-    message: str
-    type: str
-    param: str | None
-    """The field that is wrong."""
-    code: str
-
-
-class Error(msgspec.Struct):
-    """As OpenAI's."""
-
-    error: Problem
 
 
 class OipError(msgspec.Struct):
@@ -166,8 +152,4 @@ class _ResponseWriter:
 
 
 def _error(refusal: Refusal, path: str) -> Any:
-    if error_type(path) is OipError:
-        return OipError(refusal.message)
-    kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-    kind = "rate_limit_error" if refusal.status == 429 else kind
-    return Error(Problem(refusal.message, kind, refusal.field, refusal.code))
+    return OipError(refusal.message) if error_type(path) is OipError else refusal.body

@@ -10,10 +10,10 @@ from msgspec import Meta
 
 import batchwell
 from batchwell import BatchwellError, Client, JobReport, UnknownIdError
+from batchwell.api.refusals import Refusal
 from batchwell.data import batches
 from client.gateway import plain, replies
 from client.gateway.gateway import STOPPING
-from client.gateway.refusals import Refusal
 from client.gateway.replies import EVENTS, Reply
 from client.gateway.routes import Call, Routes
 

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from batchwell import __version__
+from batchwell.api.refusals import Error
 from client.gateway import http, replies
 from client.gateway.routes import Call, Route, Routes
 
@@ -47,7 +48,7 @@ def routes(groups: Sequence[Routes]) -> Routes:
 
 def document(groups: Sequence[Routes]) -> dict[str, Any]:
     every = [route for group in groups for route in group]
-    types = [http.Error, http.OipError, *(t for r in every for t in (r.takes, r.gives) if t)]
+    types = [Error, http.OipError, *(t for r in every for t in (r.takes, r.gives) if t)]
     made, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )

@@ -10,20 +10,18 @@ import numpy as np
 from msgspec import Meta
 
 from batchwell import InputError, PartialResult, Timings
+from batchwell.api.endpoint import ModelName
+from batchwell.api.refusals import wrong
 from batchwell.data import failures
 from batchwell.data.batches import Batch
 from client.gateway import numbers, replies
 from client.gateway.bodies import off_the_loop
 from client.gateway.catalog import LiveModel
-from client.gateway.refusals import wrong
 from client.gateway.replies import EVENTS, Reply
 from client.gateway.routes import Call, Routes
 
 routes = Routes("Plain JSON")
 
-ModelName = Annotated[
-    Annotated[str, Meta(max_length=256)] | None, Meta(description="Default: the default model.")
-]
 _INPUTS = Meta(
     description='A list of rows, or equally long lists by name. Bytes are {"b64": "..."}.',
     examples=[["a sentence", "another"]],

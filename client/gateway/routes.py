@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from starlette.requests import Request
 
+from batchwell.api import decoding
 from client.gateway import bodies
 from client.gateway.gateway import Gateway, RequestContext
 from client.gateway.replies import JSON, Reply
@@ -23,7 +24,7 @@ class Call(NamedTuple):
         return self.context.gateway
 
     async def json(self, kind: type[T]) -> T:
-        return await bodies.off_the_loop(len(self.body), bodies.decode, self.body, kind)
+        return await bodies.off_the_loop(len(self.body), decoding.decode, self.body, kind)
 
 
 Handler = Callable[[Call], Awaitable[Reply]]

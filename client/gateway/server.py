@@ -16,13 +16,13 @@ import uvicorn
 import uvloop
 
 from batchwell import Client
+from batchwell.api.refusals import Refusal
 from batchwell.celery_ext.app import App
 from client.gateway import http, jobs, metrics, openai, openapi, pages, plain, port
 from client.gateway.access import Access
 from client.gateway.gateway import STOPPING, Gateway, logger
 from client.gateway.oip import rest, rpc
 from client.gateway.options import Options
-from client.gateway.refusals import Refusal
 
 _GRACE_S, _ERROR_REPLIES_S = 20, 5
 # Longer than load balancers' usual idle timeouts, so that none sends on a closing connection.

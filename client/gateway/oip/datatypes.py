@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tritonclient.utils import serialize_byte_tensor, triton_to_np_dtype
 
+from batchwell.api.refusals import wrong
 from batchwell.data.signature import Tensor
 from client.gateway import numbers
-from client.gateway.refusals import wrong
 
 BYTES = "BYTES"
 _INTEGERS = [f"{kind}{bits}" for kind in ("UINT", "INT") for bits in (8, 16, 32, 64)]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwell.api.refusals import FieldNames, wrong
 from batchwell.data import batches, tensors
 from batchwell.data.batches import Batch, Column
 from batchwell.data.signature import Tensor
@@ -17,7 +18,6 @@ from client.gateway.catalog import LiveModel
 from client.gateway.gateway import RequestContext
 from client.gateway.oip import datatypes
 from client.gateway.oip.datatypes import Given
-from client.gateway.refusals import FieldNames, wrong
 
 Arrays = dict[str, NDArray[Any]]
 

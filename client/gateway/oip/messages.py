@@ -5,9 +5,9 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
+from batchwell.api.refusals import wrong
 from client.gateway.oip import datatypes, inference, metadata
 from client.gateway.oip.datatypes import Given
-from client.gateway.refusals import wrong
 
 
 def parse(data: bytes | bytearray, kind: str) -> Any:

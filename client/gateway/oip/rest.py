@@ -5,13 +5,14 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from batchwell.api import decoding
+from batchwell.api.refusals import wrong
 from batchwell.data.failures import encodable
 from batchwell.data.tensors import as_json
 from client.gateway import bodies, replies
 from client.gateway.catalog import LiveModel
 from client.gateway.oip import datatypes, inference, metadata
 from client.gateway.oip.datatypes import Given
-from client.gateway.refusals import wrong
 from client.gateway.replies import Reply
 from client.gateway.routes import Call, Routes
 
@@ -123,7 +124,7 @@ def _read(call: Call) -> tuple[OipRequest, inference.ParsedRequest]:
     body, length = call.body, call.request.headers.get(_JSON_LENGTH, str(len(call.body)))
     if not (length.isdecimal() and len(length) < 20 and 0 <= (end := int(length)) <= len(body)):
         raise wrong(_JSON_LENGTH, "it must be the length of the JSON that starts the body.")
-    request, inputs = bodies.decode(body[:end], OipRequest), []
+    request, inputs = decoding.decode(body[:end], OipRequest), []
     if request.id and request.id != encodable(request.id):
         raise wrong("id", "it holds half an emoji, so it cannot be sent back.")
     for index, tensor in enumerate(request.inputs):

@@ -13,12 +13,12 @@ from grpc.aio import ServicerContext
 from tritonclient.grpc import service_pb2 as pb
 
 from batchwell import UnknownModelError
+from batchwell.api.refusals import HUNG_UP, Refusal
 from client.gateway import compression
 from client.gateway.bodies import off_the_loop
 from client.gateway.catalog import LiveModel
 from client.gateway.gateway import STOPPING, Gateway, RequestContext
 from client.gateway.oip import inference, messages, metadata
-from client.gateway.refusals import HUNG_UP, Refusal
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
 _OPEN = ("ServerLive", "ServerReady")

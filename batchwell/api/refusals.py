@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import msgspec
+
 from batchwell import errors
 from batchwell.data.failures import Fields, encodable
 
@@ -50,6 +52,20 @@ class FieldNames(NamedTuple):
     params: str = "params"
 
 
+class Problem(msgspec.Struct):
+    message: str
+    type: str
+    param: str | None
+    """The field that is wrong."""
+    code: str
+
+
+class Error(msgspec.Struct):
+    """As OpenAI's."""
+
+    error: Problem
+
+
 class Refusal(Exception):
     def __init__(
         self,
@@ -66,6 +82,12 @@ class Refusal(Exception):
         self.headers = (
             {"retry-after": str(math.ceil(retry_after_s))} if status in (429, 503) else {}
         )
+
+    @property
+    def body(self) -> Error:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if self.status == 429 else kind
+        return Error(Problem(self.message, kind, self.field, self.code))
 
     def drop_frames(self) -> None:
         """Its tracebacks hold the body in a cycle, which the collector would be slow to free."""

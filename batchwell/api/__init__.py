@@ -1,0 +1,1 @@
+"""What HTTP requests and the lines of a batch share: their bodies, answers and errors."""

@@ -1,0 +1,6 @@
+"""The endpoints that a batch may use, by their paths."""
+
+from batchwell.api.embeddings import EmbeddingRequest
+from batchwell.api.endpoint import Request
+
+ENDPOINTS: dict[str, type[Request]] = {each.path: each for each in (EmbeddingRequest,)}

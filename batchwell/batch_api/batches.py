@@ -1,0 +1,93 @@
+"""The batches in the store. Any gateway reads them, and only a batch's driver changes one.
+
+running/<id>/created.json     the `BatchRecord` as it was made. The batch exists from when this does
+running/<id>/cancel.json      the same, as it stood when a caller cancelled it
+running/<id>/progress.json    the same, as its driver last wrote it
+running/<id>/outcome.json     the same, ended. The first one to be written stands
+running/<id>/job.partial/     the file job's checkpoint
+batches/<id>.json             the outcome, once its files are published. Then running/<id> goes
+"""
+
+import time
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from batchwell.batch_api import records
+from batchwell.batch_api.records import BATCH, BATCH_PREFIX, BatchRecord
+from batchwell.errors import WireError
+from batchwell.storage.places import Place
+
+
+class Batches:
+    def __init__(self, root: Place) -> None:
+        self._running, self._ended = root / "running", root / "batches"
+
+    def create(self, batch: BatchRecord) -> None:
+        self.folder(batch.id).make_folder()
+        self._write(batch, "created")
+
+    def withdraw(self, id: str) -> None:
+        """Undo `create`, which may or may not have taken effect."""
+        self._place(id, "created").remove()
+        self.folder(id).remove()
+
+    def get(self, id: str) -> BatchRecord | None:
+        if not records.is_id(id, BATCH_PREFIX):
+            return None
+        running = self._get_running(id)  # First, as a batch that ends moves from here to there.
+        return records.load(self._ended / f"{id}.json", BATCH) or running
+
+    def cancel(self, batch: BatchRecord) -> BatchRecord:
+        """Ask its driver to stop. The batch must be validating or in progress."""
+        batch = replace(batch, status="cancelling", cancelling_at=int(time.time()))
+        self._write(batch, "cancel")
+        return batch
+
+    def ids(self) -> list[str]:
+        """Oldest first. `get` finds nothing for one that is being created."""
+        running = self.running_ids()
+        return sorted({*running, *self.ended_ids()})
+
+    def running_ids(self) -> list[str]:
+        return _ids(self._running)
+
+    def ended_ids(self) -> list[str]:
+        return _ids(self._ended)
+
+    def running(self) -> list[BatchRecord]:
+        found = []
+        for id in self.running_ids():
+            with suppress(WireError):  # One batch of a later release must not hide the others.
+                found.append(self._get_running(id))
+        return list(filter(None, found))
+
+    def forget(self, id: str) -> None:
+        """Delete the record of a batch that has ended."""
+        (self._ended / f"{id}.json").remove()
+
+    def folder(self, id: str) -> Place:
+        return self._running / id
+
+    def _get_running(self, id: str) -> BatchRecord | None:
+        if (created := self._read(id, "created")) is None:
+            return None
+        batch = self._read(id, "progress") or created
+        if cancel := self._read(id, "cancel"):
+            return replace(batch, status="cancelling", cancelling_at=cancel.cancelling_at)
+        return batch
+
+    def _read(self, id: str, name: str) -> BatchRecord | None:
+        return records.load(self._place(id, name), BATCH)
+
+    def _write(self, batch: BatchRecord, name: str) -> None:
+        self._place(batch.id, name).put(msgspec.json.encode(batch))
+
+    def _place(self, id: str, name: str) -> Place:
+        return self.folder(id) / f"{name}.json"
+
+
+def _ids(folder: Place) -> list[str]:
+    names = (name.removesuffix(".json") for name in folder.names())
+    return sorted(name for name in names if records.is_id(name, BATCH_PREFIX))

@@ -1,0 +1,107 @@
+"""What is stored of a file and of a batch, and the ids that they are stored under.
+
+Times are whole seconds since 1970. Each record has OpenAI's names for what OpenAI has too.
+"""
+
+import re
+import secrets
+import time
+from typing import Literal, TypeVar
+
+import msgspec
+
+from batchwell.data.formats import Format
+from batchwell.errors import StorageError, WireError
+from batchwell.storage.places import Place
+
+_T = TypeVar("_T")
+
+FILE_PREFIX, BATCH_PREFIX = "file-", "batch_"
+
+Status = Literal[
+    "validating",
+    "in_progress",
+    "finalizing",
+    "cancelling",
+    "completed",
+    "failed",
+    "expired",
+    "cancelled",
+]
+
+
+class FileRecord(msgspec.Struct, kw_only=True):
+    version: int = 1
+    id: str
+    bytes: int
+    created_at: int
+    expires_at: int
+    filename: str
+    """Only a label."""
+    purpose: str
+
+
+class Fault(msgspec.Struct):
+    """Why a batch has failed."""
+
+    code: str
+    message: str
+    param: str | None = None
+    line: int | None = None
+
+
+class BatchRecord(msgspec.Struct, kw_only=True):
+    version: int = 1
+    id: str
+    endpoint: str
+    input_file_id: str
+    completion_window: str
+    metadata: dict[str, str] | None = None
+    created_at: int
+    expires_at: int
+    keeps_output_s: int
+    """How long its output and error files are kept."""
+
+    status: Status = "validating"
+    model: str | None = None
+    total: int = 0
+    completed: int = 0
+    failed: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    errors: list[Fault] = []
+    output_file: FileRecord | None = None
+    error_file: FileRecord | None = None
+    in_progress_at: int | None = None
+    finalizing_at: int | None = None
+    cancelling_at: int | None = None
+    ended_at: int | None = None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ended_at is not None
+
+
+FILE = Format("file's record", 1, FileRecord)
+BATCH = Format("batch's record", 1, BatchRecord)
+
+
+def new_id(prefix: str) -> str:
+    """Ids sort by the time at which they were made."""
+    return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
+
+
+def is_id(text: str, prefix: str) -> bool:
+    """Nothing else may become part of a path."""
+    return re.fullmatch(rf"{prefix}[0-9a-f]{{32}}", text) is not None
+
+
+def load(place: Place, format: Format[_T]) -> _T | None:
+    """None if there is no such record."""
+    try:
+        data = place.read()
+    except StorageError as error:
+        if isinstance(error.__cause__, FileNotFoundError):
+            return None
+        raise
+    return format.load(data, lambda cause: WireError(f"{place} is damaged ({cause})."))
