@@ -35,6 +35,13 @@ def serve(
         str, typer.Option(help='For the status page to link to. "" for no link.')
     ] = f"http://{children.LOOPBACK}:5555",
     access_log: Annotated[bool, typer.Option(help="Log every request, not only 5xx.")] = True,
+    files: Annotated[
+        str | None,
+        typer.Option(metavar="FOLDER_OR_URL", help="Where /v1/files and /v1/batches keep theirs."),
+    ] = None,
+    max_store_bytes: Annotated[
+        int, typer.Option(min=1, help="Once --files holds this much, it takes nothing new.")
+    ] = 100 * 2**30,
 ) -> None:
     """Answer HTTP and gRPC callers, and serve metrics and a status page."""
     if not 0 < timeout <= 10**6:
@@ -54,6 +61,8 @@ def serve(
         timeout,
         flower_url,
         access_log,
+        files,
+        max_store_bytes,
     )
     terminal.stop_as_by_ctrl_c()
     with suppress(KeyboardInterrupt):

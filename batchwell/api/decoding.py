@@ -4,11 +4,11 @@ import json
 import math
 import re
 import sys
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import msgspec
 
-from batchwell.api.refusals import wrong
+from batchwell.api.refusals import Refusal, wrong
 
 T = TypeVar("T")
 
@@ -28,16 +28,28 @@ def decode(data: bytes | bytearray, kind: type[T]) -> T:
             data = data.decode(encoding, "surrogatepass").encode(errors="backslashreplace")
         return _parse(data, kind)
     except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$")
-        named = re.findall(r"(?:required|unknown) field `(.*)`", problem)
-        field = ".".join(filter(None, [place.strip(".`"), *named]))
-        raise wrong(field or "body", f"{problem}.") from None
+        raise _naming_the_field(error) from None
     except UnicodeEncodeError:
         raise wrong("body", "a field's name or option holds half an emoji.") from None
     except ValueError as error:
         raise wrong("body", f"it is not valid JSON: {error}.") from None
     except RecursionError:
         raise wrong("body", "it is nested too deeply.") from None
+
+
+def from_texts(fields: dict[str, Any], kind: type[T]) -> T:
+    """The fields of a form or a query, in which even a number is text."""
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _naming_the_field(error) from None
+
+
+def _naming_the_field(error: msgspec.ValidationError) -> Refusal:
+    problem, _, place = str(error).replace(" - at `key` in", " - at").partition(" - at `$")
+    named = re.findall(r"(?:required|unknown) field `(.*)`", problem)
+    field = ".".join(filter(None, [place.strip(".`"), *named]))
+    return wrong(field or "body", f"{problem}.")
 
 
 def _parse(data: bytes | bytearray, kind: type[T]) -> T:

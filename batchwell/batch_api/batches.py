@@ -11,7 +11,6 @@ batches/<id>.json             the outcome, once its files are published. Then ru
 import time
 from contextlib import suppress
 
-import msgspec
 from msgspec.structs import replace
 
 from batchwell.batch_api import records
@@ -82,7 +81,7 @@ class Batches:
         return records.load(self._place(id, name), BATCH)
 
     def _write(self, batch: BatchRecord, name: str) -> None:
-        self._place(batch.id, name).put(msgspec.json.encode(batch))
+        records.save(self._place(batch.id, name), batch)
 
     def _place(self, id: str, name: str) -> Place:
         return self.folder(id) / f"{name}.json"

@@ -6,7 +6,10 @@ Times are whole seconds since 1970. Each record has OpenAI's names for what Open
 import re
 import secrets
 import time
-from typing import Literal, TypeVar
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Generic, Literal, TypeVar
 
 import msgspec
 
@@ -15,8 +18,11 @@ from batchwell.errors import StorageError, WireError
 from batchwell.storage.places import Place
 
 _T = TypeVar("_T")
+_READS_AT_ONCE = 10  # As many connections as s3fs keeps.
 
 FILE_PREFIX, BATCH_PREFIX = "file-", "batch_"
+KEPT_S = 30 * 86400
+"""How long a file is kept unless its caller asks for less, and a batch's record after its end."""
 
 Status = Literal[
     "validating",
@@ -105,3 +111,43 @@ def load(place: Place, format: Format[_T]) -> _T | None:
             return None
         raise
     return format.load(data, lambda cause: WireError(f"{place} is damaged ({cause})."))
+
+
+def save(place: Place, record: FileRecord | BatchRecord) -> None:
+    place.put(msgspec.json.encode(record), is_shared=True)
+
+
+def read_each(read: Callable[[str], _T | None], ids: Iterable[str]) -> dict[str, _T]:
+    """Many at once, as an object store is slow to answer. What has gone is left out."""
+
+    def readable(id: str) -> _T | None:
+        with suppress(WireError):  # One record of a later release must not hide the others.
+            return read(id)
+        return None
+
+    with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
+        found = zip(ids := list(ids), threads.map(readable, ids), strict=True)
+        return {id: record for id, record in found if record is not None}
+
+
+class Cache(Generic[_T]):
+    """Records that never change, so that each is read once. Threads may share it."""
+
+    def __init__(self, read: Callable[[str], _T | None]) -> None:
+        self._read = read
+        self._known: dict[str, _T] = {}
+
+    def of(self, ids: list[str]) -> list[_T]:
+        found = {id: record for id in ids if (record := self._known.get(id)) is not None}
+        found |= read_each(self._remembered, (id for id in ids if id not in found))
+        return [found[id] for id in ids if id in found]
+
+    def keep_only(self, ids: Iterable[str]) -> None:
+        for id in set(self._known).difference(ids):
+            self._known.pop(id, None)
+
+    def _remembered(self, id: str) -> _T | None:
+        # Another thread may have read it meanwhile.
+        if (record := self._known.get(id) or self._read(id)) is not None:
+            self._known[id] = record
+        return record

@@ -61,7 +61,7 @@ def wait_until(is_ready: Callable[[], object], children: Sequence[Child]) -> Non
         time.sleep(0.05)
 
 
-def stop(children: Sequence[Child]) -> None:
+def stop(children: Sequence[subprocess.Popen[bytes]]) -> None:
     """Send SIGTERM to all, then SIGKILL after the grace period or at a second Ctrl-C."""
     deadline = Deadline(_GRACE_S)
     with suppress(subprocess.TimeoutExpired, KeyboardInterrupt):

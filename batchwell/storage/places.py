@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -71,6 +72,19 @@ class Place:
             return [path.rpartition("/")[2] for path in self.fs.ls(self.path, detail=False)]
         return []
 
+    def sizes(self) -> dict[str, int]:
+        """The bytes of each file below this folder, at any depth, by its path from here."""
+        with self.reaching("list"), suppress(FileNotFoundError):
+            self.fs.invalidate_cache()
+            found = self.fs.find(self.path, detail=True)
+            return {path[len(self.path) + 1 :]: info["size"] for path, info in found.items()}
+        return {}
+
+    def modified_at(self) -> float | None:
+        with self.reaching("read"), suppress(FileNotFoundError):
+            return self.fs.modified(self.path).timestamp()
+        return None
+
     def reader(self) -> BinaryIO:
         return io.BufferedReader(_File(self, "rb"), _BUFFER_BYTES)
 
@@ -82,13 +96,17 @@ class Place:
         """Once it is closed, the bytes outlast a power cut."""
         return io.BufferedWriter(_File(self, "wb"), _BUFFER_BYTES)
 
-    def put(self, data: Any) -> None:
-        """The file has all of these bytes, or stays as it was."""
+    def put(self, data: Any, is_shared: bool = False) -> None:
+        """The file has all of these bytes, or stays as it was.
+
+        If it `is_shared`, others may put it at the same moment, so each needs a draft of its own.
+        """
         if not self.is_local:
             with self.reaching("write"):
                 self.fs.pipe_file(self.path, bytes(data))
             return
-        staged = self.with_path(f"{self.path}.draft")
+        own = f".{secrets.token_hex(4)}" if is_shared else ""
+        staged = self.with_path(f"{self.path}{own}.draft")
         with staged.writer() as file:
             file.write(data)
         staged.move_to(self)
@@ -177,6 +195,23 @@ class _File(io.RawIOBase):
             with self._place.reaching(self._verb), file:
                 if self.writable() and self._place.is_local:
                     os.fsync(file.fileno())
+
+    def abandon(self) -> None:
+        file, self._file = self._file, None
+        super().close()
+        if file is None:
+            return
+        with self._place.reaching("write"):
+            if self._place.is_local:
+                file.close()
+            else:
+                file.closed = True  # fsspec would finish the upload when the file is collected.
+                file.discard()
+
+
+def abandon(writer: Any) -> None:
+    """Close what `Place.writer` gave, without finishing it. A local file stays, cut short."""
+    writer.raw.abandon()
 
 
 def absolute(location: str) -> str:

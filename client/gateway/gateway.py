@@ -19,6 +19,7 @@ from batchwell.data.usage import SECONDS, Histogram
 from batchwell.results.waiter import Deadline
 from batchwell.submit import streams
 from client.gateway.access import Access
+from client.gateway.batch_service import BatchService
 from client.gateway.catalog import Catalog, LiveModel
 from client.gateway.options import Options
 
@@ -33,8 +34,16 @@ STOPPING = "The gateway is stopping. Send the request again."
 
 
 class Gateway:
-    def __init__(self, options: Options, access: Access, client: Client, app: App) -> None:
+    def __init__(
+        self,
+        options: Options,
+        access: Access,
+        client: Client,
+        app: App,
+        batch_service: BatchService | None,
+    ) -> None:
         self.options, self.access, self.client, self.app = options, access, client, app
+        self.batch_service = batch_service
         self.catalog = Catalog(app.store.registry)
         self.in_flight: set[RequestContext] = set()
         self.held_bytes = 0
@@ -44,6 +53,12 @@ class Gateway:
         self.durations: dict[str, Histogram] = {}
         """The seconds that successful requests took, by route."""
         self.stopping = asyncio.Event()
+
+    def require_batch_service(self) -> BatchService:
+        if self.batch_service is None:
+            how = "Start the gateway with `batchwell serve --files FOLDER_OR_URL`."
+            raise Refusal(404, f"Files and batches are off. {how}", code="files_off")
+        return self.batch_service
 
     async def watch_workers(self) -> NoReturn:
         """Fail requests whose model has no worker left, before they wait out their deadline."""
@@ -63,6 +78,8 @@ class RequestContext:
         self.id = id if id and re.fullmatch(r"[\w.:-]{1,128}", id, re.ASCII) else uuid4().hex
         self.status, self.model = 200, ""
         self.field_names = FieldNames()
+        self.may_retry = True
+        """False tells OpenAI's clients not to send the request again, whatever its error."""
         self._began, self._timeout_s = time.monotonic(), gateway.options.timeout_s
         self._timer: asyncio.Timeout | None = None
         self._interruption: Refusal | None = None
@@ -81,6 +98,8 @@ class RequestContext:
         except Exception as error:
             refusal = self._timed_out() if timer.expired() else self._explain(error)
             self.status = refusal.status
+            if not self.may_retry:
+                refusal.headers["x-should-retry"] = "false"
             raise refusal from None
         finally:
             self._timer = None

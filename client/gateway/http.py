@@ -1,8 +1,8 @@
 """Takes an HTTP request through its route: the key, the limits, the handler, and the reply."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing, nullcontext, suppress
 from typing import Any
 
 import msgspec
@@ -10,7 +10,7 @@ from starlette import routing
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from batchwell.api.refusals import HUNG_UP, Error, Refusal, wrong
+from batchwell.api.refusals import Error, Refusal, wrong
 from client.gateway import bodies, replies
 from client.gateway.gateway import Gateway, RequestContext
 from client.gateway.replies import Reply
@@ -82,7 +82,8 @@ async def _answer(
     route: Route, request: Request, context: RequestContext, writer: "_ResponseWriter"
 ) -> None:
     body = await bodies.read(request, context) if route.takes else bytearray()
-    async with _until_hang_up(request.receive, context):
+    # Watching for a hang-up would take a form's bytes from its handler.
+    async with nullcontext() if route.form else bodies.until_hang_up(request, context):
         await writer.reply(await route.handler(Call(context, request, body)))
 
 
@@ -91,20 +92,6 @@ def _seconds(header: str) -> float:
         if (seconds := float(header)) > 0:
             return seconds
     raise wrong("X-Timeout", "it must be a number of seconds above 0.")
-
-
-@asynccontextmanager
-async def _until_hang_up(receive: Receive, context: RequestContext) -> AsyncIterator[None]:
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        context.interrupt(Refusal(HUNG_UP, "The caller hung up."))
-
-    watcher = asyncio.create_task(watch())
-    try:
-        yield
-    finally:
-        watcher.cancel()
 
 
 class _ResponseWriter:

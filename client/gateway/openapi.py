@@ -22,14 +22,14 @@ _ERRORS = {
     "400": "A field is wrong, and the message names it.",
     "401": "The key is missing or wrong.",
     "403": "A page of another site sent the request.",
-    "404": "There is no such model or job.",
+    "404": "There is no such model, job, file or batch.",
     "409": "The work was cancelled, or has ended already.",
-    "413": "The body or the batch is too large.",
+    "413": "The body or the batch is too large, or the store of files is full.",
     "415": "The body's compression is not supported.",
     "422": "The model raised an error about a row's value.",
     "429": "The gateway or the queue is full. Wait for `Retry-After` seconds.",
     "500": "The model failed.",
-    "503": "No live worker serves the model, or Redis is away.",
+    "503": "No live worker serves the model, or Redis or the store of files is away.",
     "504": "The deadline passed.",
 }
 _ONLY_WITH_A_BODY = ("413", "415")
@@ -48,7 +48,7 @@ def routes(groups: Sequence[Routes]) -> Routes:
 
 def document(groups: Sequence[Routes]) -> dict[str, Any]:
     every = [route for group in groups for route in group]
-    types = [Error, http.OipError, *(t for r in every for t in (r.takes, r.gives) if t)]
+    types = [Error, http.OipError, *(t for r in every for t in (r.takes, r.form, r.gives) if t)]
     made, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -83,6 +83,7 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         if _may_give(route, status):
             responses[status] = {"description": meaning, **content(http.error_type(route.path))}
     names = re.findall(r"{(\w+)}", route.path)
+    body = content(route.form, "multipart/form-data") if route.form else content(route.takes)
     return {
         "operationId": route.handler.__name__ + "_at_version" * ("version" in names),
         "summary": summary,
@@ -90,15 +91,23 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         "parameters": [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
             for name in names
-        ],
+        ]
+        + _query_parameters(route),
         "responses": responses,
-        **({"requestBody": {"required": True, **content(route.takes)}} if route.takes else {}),
+        **({"requestBody": {"required": True, **body}} if route.takes or route.form else {}),
         **({"security": []} if route.is_open else {}),
     }
 
 
+def _query_parameters(route: Route) -> list[dict[str, Any]]:
+    if route.query is None:
+        return []
+    fields = msgspec.json.schema(route.query)["$defs"][route.query.__name__]["properties"]
+    return [{"name": name, "in": "query", "schema": schema} for name, schema in fields.items()]
+
+
 def _may_give(route: Route, status: str) -> bool:
-    if status in _ONLY_WITH_A_BODY and route.takes:
+    if status in _ONLY_WITH_A_BODY and (route.takes or route.form):
         return True
     if status in (*_ONLY_WITH_A_BODY, *_ONLY_FOR_WORK):
         return route.is_work or (status == "409" and "{id}" in route.path)

@@ -15,3 +15,5 @@ class Options(NamedTuple):
     timeout_s: float
     flower_url: str
     access_log: bool
+    files: str | None
+    max_store_bytes: int

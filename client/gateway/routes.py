@@ -26,6 +26,9 @@ class Call(NamedTuple):
     async def json(self, kind: type[T]) -> T:
         return await bodies.off_the_loop(len(self.body), decoding.decode, self.body, kind)
 
+    def query(self, kind: type[T]) -> T:
+        return decoding.from_texts(dict(self.request.query_params), kind)
+
 
 Handler = Callable[[Call], Awaitable[Reply]]
 
@@ -37,6 +40,9 @@ class Route:
     handler: Handler
     """The handler's docstring is the route's description."""
     takes: type | None = None
+    form: type | None = None
+    """A multipart body, in place of `takes`. The handler reads it as it comes."""
+    query: type | None = None
     gives: Any = None
     content_type: str = JSON
     status: int = 200

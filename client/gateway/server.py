@@ -7,7 +7,7 @@ import resource
 import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 from uuid import uuid4
@@ -18,8 +18,9 @@ import uvloop
 from batchwell import Client
 from batchwell.api.refusals import Refusal
 from batchwell.celery_ext.app import App
-from client.gateway import http, jobs, metrics, openai, openapi, pages, plain, port
+from client.gateway import batches, files, http, jobs, metrics, openai, openapi, pages, plain, port
 from client.gateway.access import Access
+from client.gateway.batch_service import BatchService
 from client.gateway.gateway import STOPPING, Gateway, logger
 from client.gateway.oip import rest, rpc
 from client.gateway.options import Options
@@ -33,7 +34,14 @@ _SPARE_THREADS = 16
 def run(options: Options) -> None:
     family, address = port.resolve(options)
     access, tls = Access(options, address[0]), port.tls(options)
-    with Client() as client, App("gateway") as app, port.listen(family, address) as listener:
+    with (
+        Client() as client,
+        App("gateway") as app,
+        port.listen(family, address) as listener,
+        BatchService(options.files, options.max_store_bytes)
+        if options.files
+        else nullcontext() as batch_service,
+    ):
         logging.basicConfig(format="%(asctime)s %(message)s")
         logger.setLevel(logging.INFO)
         with suppress(ValueError, OSError):  # A caller who is refused still needs a socket.
@@ -43,7 +51,7 @@ def run(options: Options) -> None:
         # The garbage collector would walk a large body's lists many times during decoding.
         gc.freeze()
         gc.set_threshold(100_000)
-        uvloop.run(_serve(Gateway(options, access, client, app), listener, tls))
+        uvloop.run(_serve(Gateway(options, access, client, app, batch_service), listener, tls))
 
 
 async def _serve(gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
@@ -52,7 +60,15 @@ async def _serve(gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext 
     # An abstract socket leaves no file behind. The gRPC handlers check the key themselves.
     inner, grpc_server = f"batchwell-{uuid4().hex}", rpc.server(gateway)
     grpc_server.add_insecure_port(f"unix-abstract:{inner}")
-    described = [plain.routes, jobs.routes, openai.routes, rest.routes, metrics.routes]
+    described = [
+        plain.routes,
+        jobs.routes,
+        openai.routes,
+        files.routes,
+        batches.routes,
+        rest.routes,
+        metrics.routes,
+    ]
     groups = [*described, openapi.routes(described), pages.routes]
     config = uvicorn.Config(
         http.application(gateway, (route for group in groups for route in group)),
