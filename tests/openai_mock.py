@@ -16,7 +16,7 @@ class Seen(NamedTuple):
 
     @property
     def text(self):
-        return self.body["messages"][-1]["content"]
+        return self.body.get("prompt") or self.body["messages"][-1]["content"]
 
 
 def answer(text, reason="stop", **message):

@@ -415,8 +415,6 @@ def test_the_process_ends_if_the_engine_dies(source):
 
 
 def test_models_that_cannot_run_are_refused_with_what_to_use(tmp_path):
-    with pytest.raises(ModelLoadError, match=r'no chat template.*kind = "generate"'):
-        load(save(tmp_path / "base", tokens={}))
     hybrid = save(tmp_path / "hybrid", "lfm2", layer_types=["conv", "full_attention"])
     latent = save(tmp_path / "latent", "deepseek_v3", num_key_value_heads=4)
     for source in (hybrid, latent, save(tmp_path / "alibi", "mpt")):

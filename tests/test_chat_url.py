@@ -79,7 +79,7 @@ def test_wrong_settings_fail_the_load_and_never_show_the_key(mock, reply, messag
     with pytest.raises(ModelLoadError, match=message) as caught:
         load(mock)
     assert KEY[:12] not in "".join(traceback.format_exception(caught.value))
-    assert len(mock.seen) == 1
+    assert len(mock.asked("Say OK.")) == 1
 
 
 def test_a_missing_key_or_the_wrong_scheme_fails_the_load(mock, monkeypatch):

@@ -92,8 +92,8 @@ def test_a_causal_model_with_a_template_chats(tmp_path, architecture, config, ta
 
 
 def test_a_template_in_its_own_file_counts_and_overrules_nothing(tmp_path):
-    with pytest.raises(ModelLoadError, match=r"with no chat template.*--kind generate"):
-        detection.require("chat", saved(tmp_path, "Qwen3ForCausalLM", TEXT))
+    detection.require("chat", saved(tmp_path, "Qwen3ForCausalLM", TEXT))
+    assert kind(tmp_path) == "generate"
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
     assert kind(tmp_path) == "chat"
     detection.require("generate", tmp_path)

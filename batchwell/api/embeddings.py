@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from batchwell.api.endpoint import Request
+from batchwell.api.endpoint import Request, texts_or_ids
 from batchwell.api.refusals import FieldNames, Refusal, wrong
 from batchwell.data.batches import Batch
 
@@ -56,11 +56,7 @@ class EmbeddingRequest(Request, kw_only=True):
         return {"count_tokens": True} if kind == "embed" else {}
 
     def rows(self) -> list[Any]:
-        if isinstance(self.input, str):
-            return [self.input]
-        if len(set(map(type, self.input))) > 1:
-            raise wrong("input", "a list must be all texts, all token ids, or all lists of ids.")
-        return [self.input] if isinstance(self.input[0], int) else self.input
+        return texts_or_ids(self.input, "input")
 
     def response(self, model: str, kind: str | None, outputs: Batch) -> Embeddings:
         vectors, usage = self.vectors(model, kind, outputs)

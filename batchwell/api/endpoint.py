@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar
 import msgspec
 from msgspec import Meta
 
-from batchwell.api.refusals import FieldNames
+from batchwell.api.refusals import FieldNames, wrong
 from batchwell.data.batches import Batch
 
 ModelName = Annotated[
@@ -36,3 +36,12 @@ class Request(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     def response(self, model: str, kind: str | None, outputs: Batch) -> Any:
         """The answer's body, from an output for each row. Its `usage` counts the tokens."""
         raise NotImplementedError
+
+
+def texts_or_ids(given: str | list[Any], field: str) -> list[Any]:
+    """OpenAI's form for one input or several, each of which is a text or a list of token ids."""
+    if isinstance(given, str):
+        return [given]
+    if len(set(map(type, given))) > 1:
+        raise wrong(field, "a list must be all texts, all token ids, or all lists of ids.")
+    return [given] if isinstance(given[0], int) else given

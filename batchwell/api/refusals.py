@@ -1,6 +1,7 @@
 """Every way in which a request is not answered, as an HTTP status. gRPC's codes follow from it."""
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -42,6 +43,7 @@ _STATUSES: dict[type[errors.BatchwellError], int] = {
 }
 # A message may quote the caller's data, and gRPC drops a status of more than a few kilobytes.
 _LONGEST_MESSAGE = 800
+_OLDER_WORKER = "The model's worker is older than this gateway. Upgrade the workers first."
 
 
 class FieldNames(NamedTuple):
@@ -49,7 +51,10 @@ class FieldNames(NamedTuple):
 
     batch: str = "inputs"
     row: str = "inputs[{}]"
-    params: str = "params"
+    params: str | None = "params"
+    """None if the gateway sets them all, so that only an older worker would refuse one."""
+    row_params: Mapping[str, str] | None = None
+    """If a row's own parameters are fields: those that the protocol names differently."""
 
 
 class Problem(msgspec.Struct):
@@ -113,11 +118,17 @@ class Refusal(Exception):
         if status not in (400, 422):
             is_the_models = isinstance(error, errors.PredictorError)
             return cls(status, message, code="model_error" if is_the_models else None)
-        if error.row is not None:
-            return wrong(fields.row.format(error.row), message, status)
-        return wrong(fields.params if error.field == "params" else fields.batch, message, status)
+        if error.row is None and error.field == "params":
+            if fields.params is None:
+                return cls(503, f"{_OLDER_WORKER} {message}", code="worker_too_old")
+            return wrong(fields.params, message, status)
+        field = fields.batch if error.row is None else fields.row.format(error.row)
+        about = Fields.of(error)
+        if about.param and fields.row_params is not None:
+            field = fields.row_params.get(about.param, about.param)
+        return wrong(field, message, status, "context_length_exceeded" * about.is_too_long or None)
 
 
-def wrong(field: str, problem: str, status: int = 400) -> Refusal:
+def wrong(field: str, problem: str, status: int = 400, code: str | None = None) -> Refusal:
     """The field leads the message, as some protocols have no other place for it."""
-    return Refusal(status, f"{field[:200]}: {problem}", field[:200])
+    return Refusal(status, f"{field[:200]}: {problem}", field[:200], code=code)

@@ -31,6 +31,10 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
     answer: str | None = None
     tokens: tuple[int, int] | None = None
     """Those of the prompt and of that answer, which a job counts although the row has failed."""
+    param: str | None = None
+    """The parameter that a language model's row failed by."""
+    is_too_long: bool = False
+    """Whether the row's prompt does not fit a language model's context."""
 
     @classmethod
     def of(cls, error: BatchwellError) -> Self:
@@ -40,15 +44,18 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
         texts = error.field, error.cause_type, error.traceback, error.answer
         field, cause, traceback, answer = (text if type(text) is str else None for text in texts)
         private = getattr(error, "_row_at", 0), getattr(error, "_is_about_a_value", False)
+        param, is_too_long = getattr(error, "_blame", (None, False))
+        found = cls(row, field, cause, *private, traceback=traceback, answer=answer)
         tokens = getattr(error, "_tokens", None)
-        return cls(row, field, cause, *private, traceback=traceback, answer=answer, tokens=tokens)
+        return replace(found, tokens=tokens, param=param, is_too_long=is_too_long)
 
     @classmethod
     def caused_by(cls, cause: BaseException | None, traceback: str | None = None) -> Self:
         if cause is None or isinstance(cause, BatchwellError):
             its = cls() if cause is None else cls.of(cause)
             answer = its.answer and encodable(its.answer)
-            return cls(traceback=traceback, answer=answer, tokens=its.tokens)
+            found = cls(traceback=traceback, answer=answer, tokens=its.tokens)
+            return replace(found, param=its.param, is_too_long=its.is_too_long)
         name, is_about_a_value = type(cause).__name__, isinstance(cause, _ABOUT_A_VALUE)
         return cls(cause_type=name, is_about_a_value=is_about_a_value, traceback=traceback)
 
@@ -57,6 +64,8 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
         vars(error).update(_row_at=self.row_at, _is_about_a_value=self.is_about_a_value)
         if self.answer is not None:
             vars(error).update(answer=self.answer, _tokens=self.tokens)
+        if self.param or self.is_too_long:
+            vars(error).update(_blame=(self.param, self.is_too_long))
         if self.traceback:
             error.traceback = self.traceback
             error.add_note("In the predictor's process:")
@@ -136,6 +145,14 @@ def on_row(
 
 def of_params(message: str) -> BatchwellError:
     return Fields(field="params").put_on(InputError(message))
+
+
+def blaming(param: str, error: BatchwellError) -> BatchwellError:
+    return replace(Fields.of(error), param=param).put_on(error)
+
+
+def too_long(error: BatchwellError) -> BatchwellError:
+    return replace(Fields.of(error), is_too_long=True).put_on(error)
 
 
 def prefixed(text: str, error: BatchwellError) -> BatchwellError:

@@ -76,9 +76,7 @@ def require(kind: str, path: Path) -> None:
     if kind in (*_FOR_TEXT, *_FOR_IMAGES, "transcribe", "chat") and (path / "config.json").exists():
         fit = fit_of(path)
         if kind not in (*fit.meant, *fit.also):
-            lacks = kind == "chat" and not _has_chat_template(path)
-            what = fit.what + " with no chat template" * lacks
-            raise ModelLoadError(f'It is {what}, which kind "{kind}" cannot run. {fit.advice}')
+            raise ModelLoadError(f'It is {fit.what}, which kind "{kind}" cannot run. {fit.advice}')
 
 
 def fit_of(path: Path) -> Fit:
@@ -93,8 +91,9 @@ def fit_of(path: Path) -> Fit:
         raise ModelLoadError(f"{path} holds no model: it has no modules.json or config.json.{hint}")
     fit = _by_architecture(config)
     is_causal = "generate" in (*fit.meant, *fit.also) and not config.get("is_encoder_decoder")
-    if is_causal and _has_chat_template(path):
-        meant = ("chat",) if fit.meant == ("generate",) else fit.meant
+    if is_causal:
+        is_instruct = fit.meant == ("generate",) and _has_chat_template(path)
+        meant = ("chat",) if is_instruct else fit.meant
         fit = Fit(fit.what, meant, tuple(dict.fromkeys(("generate", "chat", *fit.also))))
     saved_as = _read(path / "config_sentence_transformers.json").get("model_type")
     if has_modules and saved_as != "CrossEncoder" and "embed" in (*fit.meant, *fit.also):

@@ -18,7 +18,19 @@ import uvloop
 from batchwell import Client
 from batchwell.api.refusals import Refusal
 from batchwell.celery_ext.app import App
-from client.gateway import batches, files, http, jobs, metrics, openai, openapi, pages, plain, port
+from client.gateway import (
+    batches,
+    chat,
+    files,
+    http,
+    jobs,
+    metrics,
+    openai,
+    openapi,
+    pages,
+    plain,
+    port,
+)
 from client.gateway.access import Access
 from client.gateway.batch_service import BatchService
 from client.gateway.gateway import STOPPING, Gateway, logger
@@ -63,6 +75,7 @@ async def _serve(gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext 
     described = [
         plain.routes,
         jobs.routes,
+        chat.routes,
         openai.routes,
         files.routes,
         batches.routes,

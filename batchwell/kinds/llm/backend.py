@@ -11,7 +11,7 @@ _Text = Annotated[str, Meta(min_length=1)]
 
 class ChatParams(msgspec.Struct, frozen=True):
     system: str | None = None
-    max_new_tokens: Annotated[int, Meta(ge=1, le=1_000_000)] = 512
+    max_new_tokens: Annotated[int, Meta(ge=1, le=1_000_000)] | None = 512
     temperature: Annotated[float, Meta(ge=0, le=10)] = 0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1
     top_k: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
@@ -20,15 +20,37 @@ class ChatParams(msgspec.Struct, frozen=True):
     choices: Annotated[list[_Text], Meta(min_length=1, max_length=10_000)] | None = None
     schema: dict[str, Any] | None = None
     details: bool = False
+    as_openai: bool = False
 
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
+    @property
+    def constraint(self) -> str | None:
+        """The name of the parameter that constrains the answer."""
+        return "choices" if self.choices else None if self.schema is None else "schema"
 
-class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+
+class Message(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     role: Literal["system", "user", "assistant"]
     content: str
+    name: Annotated[str, Meta(pattern=r"^[\w .-]*$", max_length=64)] | None = None
+    """It cannot spell a special token."""
+
+
+class Raw(NamedTuple):
+    """A prompt that the model continues as it is, with its special tokens and no chat template."""
+
+    text_or_ids: str | list[int]
+
+
+Prompt = list[Message] | Raw
+RAW_EXAMPLE = {"prompt": "The capital of France is"}
+NO_TEMPLATE = (
+    "The model has no chat template, so it cannot answer a message. Use its instruct version, or "
+    'have it continue a text: with /v1/completions, or with a row such as {"prompt": "Once"}.'
+)
 
 
 class Finish(NamedTuple):
@@ -50,7 +72,7 @@ class Backend(Protocol):
         """Raise `InputError` for parameters that no row could run with."""
 
     def complete(
-        self, messages: list[Message], asked: ChatParams, is_stream: bool
+        self, prompt: Prompt, asked: ChatParams, is_stream: bool
     ) -> AsyncGenerator[str | Finish, None]:
         """The answer's text in pieces, without its stop text, and last a `Finish`.
 

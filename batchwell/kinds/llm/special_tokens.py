@@ -7,7 +7,9 @@ by its exact spelling, so a zero-width space after its first character makes it 
 import re
 from collections.abc import Iterable
 
-from batchwell.kinds.llm.backend import Message
+from msgspec.structs import replace
+
+from batchwell.kinds.llm.backend import Prompt, Raw
 
 _BREAK = "\u200b"
 
@@ -38,6 +40,8 @@ def of_model(added: Iterable[tuple[str, bool]], template: str) -> re.Pattern[str
     return re.compile(f"(?=[{firsts}])(?={'|'.join(map(re.escape, tokens))}).", re.DOTALL)
 
 
-def defused(messages: list[Message], starts: re.Pattern[str]) -> list[Message]:
+def defused(prompt: Prompt, starts: re.Pattern[str]) -> Prompt:
     """`starts` matches the first character of each special token."""
-    return [Message(each.role, starts.sub(rf"\g<0>{_BREAK}", each.content)) for each in messages]
+    if isinstance(prompt, Raw):
+        return prompt
+    return [replace(each, content=starts.sub(rf"\g<0>{_BREAK}", each.content)) for each in prompt]

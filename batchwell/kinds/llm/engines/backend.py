@@ -15,10 +15,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from batchwell.errors import ModelLoadError, PredictorError
+from batchwell.data import failures
+from batchwell.errors import InputError, ModelLoadError, PredictorError
 from batchwell.kinds.kind import Kind
 from batchwell.kinds.llm import special_tokens
-from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Message
+from batchwell.kinds.llm.backend import (
+    NO_TEMPLATE,
+    RAW_EXAMPLE,
+    Backend,
+    ChatParams,
+    Finish,
+    Prompt,
+    Raw,
+)
 from batchwell.kinds.llm.engines import process
 from batchwell.kinds.llm.engines.engine import MODEL, Engine
 from batchwell.kinds.llm.engines.llama_cpp import LlamaCpp
@@ -39,6 +48,8 @@ def start(kind: Kind[Any], device: str) -> Backend:
     program = process.find(_ENGINES[name].program, _ENGINES[name].install)
     (path,) = kind.fetch()
     engine = _ENGINES[name](kind.settings, path.absolute(), device)
+    if not engine.has_template:
+        kind.example = RAW_EXAMPLE
     stages.announce(f"starting {name}")
     with socket.create_server((_LOOPBACK, 0)) as probe:
         port, key = probe.getsockname()[1], secrets.token_hex(24)
@@ -70,28 +81,32 @@ class Served:
         self._engine.fields(asked)
 
     def complete(
-        self, messages: list[Message], asked: ChatParams, is_stream: bool
+        self, prompt: Prompt, asked: ChatParams, is_stream: bool
     ) -> AsyncGenerator[str | Finish, None]:
-        messages = special_tokens.defused(messages, self._engine.special_tokens)
-        return self._retries.answer(partial(self._send, messages, asked), asked, is_stream)
+        if not (isinstance(prompt, Raw) or self._engine.has_template):
+            raise InputError(NO_TEMPLATE)  # llama.cpp would guess one.
+        prompt = special_tokens.defused(prompt, self._engine.special_tokens)
+        return self._retries.answer(partial(self._send, prompt, asked), asked, is_stream)
 
     async def _send(
-        self, messages: list[Message], asked: ChatParams, streams: bool
+        self, prompt: Prompt, asked: ChatParams, streams: bool
     ) -> AsyncGenerator[str | Finish, None]:
         if self._server.ended.is_set():
             raise PredictorError(self._server.epitaph)
-        body = api.request(MODEL, messages, asked) | self._engine.fields(asked)
+        body = api.request(MODEL, prompt, asked) | self._engine.fields(asked)
         try:
             path, body = await self._engine.route(self._api, body)
             async with aclosing(self._api.complete(path, body, streams)) as pieces:
                 async for piece in pieces:
                     yield piece
         except faults.RefusedError as error:
-            raise faults.RefusedError(f"{error}{self._engine.advice(str(error))}") from None
+            fields = failures.Fields.of(error)
+            advice = self._engine.advice_on_context() * fields.is_too_long
+            raise fields.put_on(faults.RefusedError(f"{error}{advice}")) from None
 
     async def _probe(self) -> None:
         """An engine is never away. If it fails a trivial request it is broken, and is replaced."""
-        hello = [Message("user", "Say OK.")]
+        hello = Raw("Hello")
         try:
             async with asyncio.timeout(self._engine.settings.timeout_s):
                 async for _ in self._send(hello, ChatParams(max_new_tokens=1), streams=False):

@@ -32,6 +32,7 @@ class Engine:
     spare_slots: int
     precision: str | None
     special_tokens: re.Pattern[str]
+    has_template: bool
 
     def __init__(self, settings: ModelSettings, path: Path, device: str) -> None:
         self.settings, self.path, self.device = settings, path, device
@@ -49,9 +50,9 @@ class Engine:
         raise NotImplementedError
 
     async def route(self, server: api.Api, body: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        """Where to send a chat request, and in what form."""
-        return f"/v1{api.CHAT}", body
+        """Where to send a request, and in what form."""
+        return f"/v1{api.path_of(body)}", body
 
-    def advice(self, refusal: str) -> str:
-        """A sentence to add to the engine's reason for refusing a row."""
+    def advice_on_context(self) -> str:
+        """A sentence to add when the engine refuses a prompt as too long."""
         return ""

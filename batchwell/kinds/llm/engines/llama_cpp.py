@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from batchwell.config.settings import ModelSettings
-from batchwell.errors import ModelLoadError
+from batchwell.data import failures
+from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds.llm import special_tokens
 from batchwell.kinds.llm.backend import ChatParams
 from batchwell.kinds.llm.engines import gguf_header, grammars
@@ -40,11 +41,7 @@ class LlamaCpp(Engine):
         header = gguf_header.metadata(path)
         template = header.get("tokenizer.chat_template", "")
         flags = {each.replace("_", "-") for each in settings.engine_args}
-        if not (template or flags & {"--chat-template", "--chat-template-file"}):
-            raise ModelLoadError(  # llama.cpp would guess one.
-                "Its GGUF file has no chat template, so it may not be an instruct model. If it "
-                "is one, give --chat-template-file in engine_args."
-            )
+        self.has_template = bool(template or flags & {"--chat-template", "--chat-template-file"})
         tokens, types = (
             header.get(f"tokenizer.ggml.{key}", []) for key in ("tokens", "token_type")
         )
@@ -91,20 +88,23 @@ class LlamaCpp(Engine):
         rest = dict(body)
         if "json_schema" in rest:
             rest["grammar"] = await self._grammar(server, rest.pop("json_schema"))
-        filled = await server.post("/apply-template", {"messages": rest.pop("messages")})
-        return "/v1/completions", rest | {"prompt": filled["prompt"]}
+        if "messages" in rest:
+            filled = await server.post("/apply-template", {"messages": rest.pop("messages")})
+            rest["prompt"] = filled["prompt"]
+        return "/v1/completions", rest
 
     async def _grammar(self, server: api.Api, schema: dict[str, Any]) -> str:
         if (key := json.dumps(schema)) not in self._grammars:
-            grammar = await grammars.of_schema(server, schema)
+            try:
+                grammar = await grammars.of_schema(server, schema)
+            except InputError as error:
+                raise failures.blaming("schema", error) from None
             if len(self._grammars) == _KEPT_GRAMMARS:
                 self._grammars.clear()
             self._grammars[key] = grammar
         return self._grammars[key]
 
-    def advice(self, refusal: str) -> str:
-        if "context size" not in refusal:
-            return ""
+    def advice_on_context(self) -> str:
         return (
             f" Its {self.slots} rows in flight share the --ctx-size in engine_args, which is "
             f"now {self.slots * self._context}."

@@ -30,7 +30,10 @@ class _TorchEngine(Engine):
         self.precision = settings.precision if settings.precision in _DTYPES else None
         self.slots = settings.max_batch_rows or (_CPU_SLOTS if device == "cpu" else _GPU_SLOTS)
         self.spare_slots = min(self.slots // 16, 8)
-        self.special_tokens = special_tokens.of_model(*_added_tokens_and_template(path))
+        added, template = _added_tokens_and_template(path)
+        self.special_tokens = special_tokens.of_model(added, template)
+        flags = (each.replace("_", "-").partition("=")[0] for each in settings.engine_args)
+        self.has_template = bool(template) or "--chat-template" in flags
 
     def _arguments(self) -> list[str]:
         arguments = [
@@ -102,5 +105,5 @@ def _added_tokens_and_template(folder: Path) -> tuple[list[tuple[str, bool]], st
             "the tokenizer again with transformers' save_pretrained."
         )
     templates = [file.read_text() for file in folder.glob("chat_template.*")]
-    template = "".join([*templates, str(config.get("chat_template"))])
+    template = "".join([*templates, str(config.get("chat_template") or "")])
     return [(each["content"], each.get("special", False)) for each in added], template

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from batchwell.data import failures
 from batchwell.errors import InputError
 from batchwell.kinds.hf import pretrained
 from batchwell.kinds.kind import Kind
-from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Message
+from batchwell.kinds.llm.backend import RAW_EXAMPLE, Backend, ChatParams, Finish, Prompt, Raw
 from batchwell.kinds.llm.local import loading
 from batchwell.kinds.llm.local.batching import Batcher
 from batchwell.kinds.llm.local.constraints import Constraints
@@ -43,6 +44,8 @@ class Local:
         tokenizer.stop_truncating()
         self._vocabulary = Vocabulary(tokenizer.wrapper, exact)
         self._template = Template(tokenizer.wrapper, self._vocabulary.ends)
+        if not tokenizer.wrapper.chat_template:
+            kind.example = RAW_EXAMPLE
         self._constraints = Constraints(self._vocabulary.guidance)
         wanted = loading.wanted_precision(folder, settings, device)
         kind.choice, model = loading.tuned(exact, tokenizer, wanted, device)
@@ -59,26 +62,25 @@ class Local:
         self._constraints.compiled(asked)
 
     async def complete(
-        self, messages: list[Message], asked: ChatParams, is_stream: bool
+        self, prompt: Prompt, asked: ChatParams, is_stream: bool
     ) -> AsyncGenerator[str | Finish, None]:
-        if self._template.size(messages, self._context) > _INLINE_CHARACTERS:
-            prompt = await asyncio.to_thread(self._template.encode, messages)
+        if self._template.size(prompt, self._context) > _INLINE_CHARACTERS:
+            tokens = await asyncio.to_thread(self._template.encode, prompt)
         else:
-            prompt = self._template.encode(messages)
-        if len(prompt) >= self._context:
-            raise InputError(
-                f"The prompt has {len(prompt):,} tokens, and the model's context holds "
-                f"{self._context:,} with the answer."
-            )
-        if not prompt or max(prompt) >= self._vocabulary.size:
+            tokens = self._template.encode(prompt)
+        if len(tokens) >= self._context:
+            counts = f"{len(tokens):,} tokens, and the model's context holds {self._context:,}"
+            raise failures.too_long(InputError(f"The prompt has {counts} with the answer."))
+        if not tokens or max(tokens) >= self._vocabulary.size:
             raise InputError("The prompt has no tokens, or one that the model has no weights for.")
         compiled, allotted = self._constraints.compiled(asked), allotment.current.get()
         row = Row(
-            prompt,
+            tokens,
             asked,
             self._vocabulary,
             compiled and compiled.deep_copy(),
-            room=self._context - len(prompt),
+            room=self._context - len(tokens),
+            is_raw=isinstance(prompt, Raw),
             is_live=allotted.is_live,
             is_stream=is_stream,
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from batchwell.data import failures
 from batchwell.errors import InputError
 from batchwell.kinds.llm.backend import ChatParams, Finish
 from batchwell.kinds.llm.local import constraints
@@ -25,6 +26,7 @@ class Row:
         matcher: LLMatcher | None,
         *,
         room: int,
+        is_raw: bool,
         is_live: bool,
         is_stream: bool,
     ) -> None:
@@ -38,9 +40,10 @@ class Row:
         """The sampler's source of random numbers for this row."""
         self.is_suspect = False
         """Whether its logits have once not been finite, which another row may have caused."""
-        self._vocabulary, self._limit = vocabulary, min(asked.max_new_tokens, room)
+        self._vocabulary, self._limit = vocabulary, min(asked.max_new_tokens or room, room)
         self._text = Text(asked.stops)
-        self._drops_space = vocabulary.drops_first_space and matcher is None
+        # The space between a raw prompt and its next word is a part of the answer.
+        self._drops_space = vocabulary.drops_first_space and matcher is None and not is_raw
 
     def advance(self, token: int) -> list[int]:
         """Take the sampled token. Returns those that the constraint then leaves no choice about."""
@@ -52,7 +55,8 @@ class Row:
                 matcher.consume_tokens(forced)
             if matcher.is_error():
                 why = constraints.reason(matcher)
-                self.end = InputError(f"The answer could not be kept to its constraint: {why}")
+                error = InputError(f"The answer could not be kept to its constraint: {why}")
+                self.end = failures.blaming(str(self.asked.constraint), error)
                 return []
         self.answer += token, *forced
         if not is_over:

@@ -8,10 +8,12 @@ from functools import cached_property
 from typing import Any
 
 import jinja2
+import msgspec
 from tokenizers import AddedToken, Tokenizer
 
-from batchwell.errors import InputError, ModelLoadError
-from batchwell.kinds.llm.backend import Message
+from batchwell.data import failures
+from batchwell.errors import InputError
+from batchwell.kinds.llm.backend import NO_TEMPLATE, Message, Prompt, Raw
 from batchwell.kinds.llm.special_tokens import is_control
 
 # Real text has 3 to 5 characters a token. A row beyond this is refused without being tokenized.
@@ -20,14 +22,9 @@ _MOST_CHARACTERS_A_TOKEN = 32
 
 class Template:
     def __init__(self, tokenizer: Any, ends: Collection[int]) -> None:
-        if not tokenizer.chat_template:
-            raise ModelLoadError(
-                "It has no chat template, so it is not an instruct model. Use its instruct "
-                'version, or kind = "generate" to have it continue texts.'
-            )
         self._wrapper, self._rust = tokenizer, tokenizer.backend_tokenizer
         self._added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
-        source = tokenizer.get_chat_template()
+        source = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         self._controls = {
             id
             for id, token in self._added.items()
@@ -38,18 +35,29 @@ class Template:
         self._spelt = re.compile("|".join(spellings) or "(?!)")
         self._secret = secrets.token_hex(16)
 
-    def size(self, messages: list[Message], context: int) -> int:
+    def size(self, prompt: Prompt, context: int) -> int:
         """About how many characters the prompt has. It raises if they clearly cannot fit."""
-        characters = sum(len(message.content) for message in messages)
-        if characters > context * _MOST_CHARACTERS_A_TOKEN or len(messages) > context:
-            raise InputError(
-                f"The prompt has {characters:,} characters in {len(messages):,} "
-                f"message{'s' * (len(messages) > 1)}, and the model's context holds "
-                f"{context:,} tokens."
+        texts = [prompt.text_or_ids] if isinstance(prompt, Raw) else [m.content for m in prompt]
+        characters = sum(len(text) for text in texts if isinstance(text, str))
+        if characters > context * _MOST_CHARACTERS_A_TOKEN or len(texts) > context:
+            parts = f" in {len(texts):,} message{'s' * (len(texts) > 1)}"
+            error = InputError(
+                f"The prompt has {characters:,} characters{parts * isinstance(prompt, list)}, and "
+                f"the model's context holds {context:,} tokens."
             )
-        return characters + _MOST_CHARACTERS_A_TOKEN * len(messages)
+            raise failures.too_long(error)
+        return characters + _MOST_CHARACTERS_A_TOKEN * len(texts)
 
-    def encode(self, messages: list[Message]) -> list[int]:
+    def encode(self, prompt: Prompt) -> list[int]:
+        if not isinstance(prompt, Raw):
+            return self._encode_messages(prompt)
+        if isinstance(given := prompt.text_or_ids, list):
+            return given
+        return self._rust.encode_batch_fast([given])[0].ids
+
+    def _encode_messages(self, messages: list[Message]) -> list[int]:
+        if not self._wrapper.chat_template:
+            raise InputError(NO_TEMPLATE)
         contents = [message.content for message in messages]
         if any(map(self._has_control, contents)):
             return self._encode_escaped(messages, contents)
@@ -62,7 +70,7 @@ class Template:
 
     def _render(self, messages: list[Message], contents: list[str]) -> str:
         turns = [
-            {"role": message.role, "content": content}
+            msgspec.to_builtins(message) | {"content": content}
             for message, content in zip(messages, contents, strict=True)
         ]
         try:

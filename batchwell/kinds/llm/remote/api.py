@@ -11,10 +11,8 @@ import msgspec
 import openai
 from msgspec import Struct
 
-from batchwell.kinds.llm.backend import ChatParams, Finish, Message
+from batchwell.kinds.llm.backend import ChatParams, Finish, Prompt, Raw
 from batchwell.kinds.llm.remote import faults
-
-CHAT = "/chat/completions"
 
 _MOST_QUOTED = 500
 _CONNECT_S = 5.0
@@ -55,11 +53,12 @@ class _Reply(Struct):
     error: Any = None
 
 
-def request(model: str, messages: list[Message], asked: ChatParams) -> dict[str, Any]:
+def request(model: str, prompt: Prompt, asked: ChatParams) -> dict[str, Any]:
     """Fields that are not asked for are left out, as strict servers refuse some of them."""
     fields = {
         "model": model,
-        "messages": msgspec.to_builtins(messages),
+        "prompt": prompt.text_or_ids if isinstance(prompt, Raw) else None,
+        "messages": None if isinstance(prompt, Raw) else msgspec.to_builtins(prompt),
         "max_tokens": asked.max_new_tokens,
         "temperature": asked.temperature,
         "top_p": asked.top_p,
@@ -67,7 +66,13 @@ def request(model: str, messages: list[Message], asked: ChatParams) -> dict[str,
         "seed": asked.seed,
         "stop": asked.stops or None,
     }
-    return {name: value for name, value in fields.items() if value is not None}
+    found = {name: value for name, value in fields.items() if value is not None}
+    # Left out of a raw completion, the limit would be 16.
+    return found | {"max_tokens": asked.max_new_tokens} if isinstance(prompt, Raw) else found
+
+
+def path_of(body: dict[str, Any]) -> str:
+    return "/completions" if "prompt" in body else "/chat/completions"
 
 
 class Api:
@@ -136,7 +141,8 @@ class Api:
         """An error that comes after a status of 200 often carries the status that it deserves."""
         code = error.get("code") if isinstance(error, dict) else None
         is_status = isinstance(code, int) and 400 <= code < 600
-        return faults.of_status(int(code or 0) if is_status else 500, {}, self._quoted(error))
+        status = int(code or 0) if is_status else 500
+        return faults.explained(faults.of_status(status, {}, self._quoted(error)), error)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -144,7 +150,8 @@ class Api:
             yield
         except openai.APIStatusError as error:
             said = self._quoted(error.body or error.response.reason_phrase)
-            raise faults.of_status(error.status_code, error.response.headers, said) from None
+            fault = faults.of_status(error.status_code, error.response.headers, said)
+            raise faults.explained(fault, error.body) from None
         except openai.APIConnectionError as error:
             raise self._unreachable(error) from None
         except openai.APIError as error:

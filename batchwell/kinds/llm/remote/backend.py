@@ -12,10 +12,10 @@ from functools import partial
 from typing import Any
 
 from batchwell.config.settings import ModelSettings
-from batchwell.errors import ModelLoadError
+from batchwell.errors import BatchwellError, ModelLoadError
 from batchwell.kinds.kind import Kind
 from batchwell.kinds.llm import special_tokens
-from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Message
+from batchwell.kinds.llm.backend import RAW_EXAMPLE, Backend, ChatParams, Finish, Prompt
 from batchwell.kinds.llm.remote import api, faults, response_format
 from batchwell.kinds.llm.remote.retries import Retries
 
@@ -68,10 +68,10 @@ class Remote:
         """Only the server knows what it takes."""
 
     async def complete(
-        self, messages: list[Message], asked: ChatParams, is_stream: bool
+        self, prompt: Prompt, asked: ChatParams, is_stream: bool
     ) -> AsyncGenerator[str | Finish, None]:
-        messages = special_tokens.defused(messages, special_tokens.COMMON)
-        body = api.request(self._model, messages, asked)
+        prompt = special_tokens.defused(prompt, special_tokens.COMMON)
+        body = api.request(self._model, prompt, asked)
         if format := response_format.of(asked):
             body["response_format"] = format.field
         is_wrapped = bool(format and format.is_wrapped)
@@ -85,10 +85,17 @@ class Remote:
                 yield response_format.unwrapped(str(piece), asked) if is_text else piece
 
     async def probe(self) -> None:
-        hello = [{"role": "user", "content": "Say OK."}]
         try:
-            body = {"model": self._model, "messages": hello, "max_tokens": 16}
-            async for _ in self._send(body, streams=False):
+            await self._try({"messages": [{"role": "user", "content": "Say OK."}]})
+        except (faults.RefusedError, faults.NotFoundError) as error:
+            try:
+                await self._try(RAW_EXAMPLE)  # A base model takes no messages.
+            except BatchwellError:
+                raise error from None
+
+    async def _try(self, prompt: dict[str, Any]) -> None:
+        try:
+            async for _ in self._send({"model": self._model, **prompt, "max_tokens": 16}, False):
                 pass
         except faults.RefusedError as error:
             if "max_tokens" not in str(error):  # A model that reasons may need more than 16.
@@ -102,15 +109,17 @@ class Remote:
     ) -> AsyncGenerator[str | Finish, None]:
         """OpenAI's newer models want the limit under a name that many other servers ignore."""
         while True:
-            field = self._limit_field
+            path = api.path_of(body)
+            field = self._limit_field if "messages" in body else "max_tokens"
             named = {field if key == "max_tokens" else key: value for key, value in body.items()}
             try:
-                async with aclosing(self._api.complete(api.CHAT, named, streams)) as pieces:
+                async with aclosing(self._api.complete(path, named, streams)) as pieces:
                     async for piece in pieces:
                         yield piece
                 return
             except faults.RefusedError as error:
-                if field != "max_tokens" or "'max_completion_tokens' instead" not in str(error):
+                is_renamed = "'max_completion_tokens' instead" in str(error)
+                if not (is_renamed and field == "max_tokens" and "messages" in body):
                     raise
                 self._limit_field = "max_completion_tokens"
 

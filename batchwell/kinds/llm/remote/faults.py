@@ -5,10 +5,24 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
+from typing import Any
 
+from batchwell.data import failures
 from batchwell.errors import InputError, PredictorError
 
 _LONGEST_PAUSE_S = 3600
+# How OpenAI, llama.cpp and vLLM mark a prompt that is too long.
+_TOO_LONG = (
+    ("code", "context_length_exceeded"),
+    ("type", "exceed_context_size_error"),
+    ("param", "input_tokens"),
+    ("param", "input_text"),
+)
+_PARAMS = {
+    "response_format": "schema",
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "max_new_tokens"),
+    **{name: name for name in ("temperature", "top_p", "top_k", "seed", "stop")},
+}
 
 
 class RefusedError(InputError):
@@ -17,6 +31,10 @@ class RefusedError(InputError):
 
 class MisconfiguredError(PredictorError):
     """The server will answer no row, until someone corrects the model's settings."""
+
+
+class NotFoundError(MisconfiguredError):
+    """The server has no such model or route."""
 
 
 class FaultError(PredictorError):
@@ -61,7 +79,7 @@ def of_status(status: int, headers: Mapping[str, str], said: str) -> Exception:
     if status in (402, 403):
         return MisconfiguredError(f"{answered} Check api_key_env, and what its key may use.")
     if status in (404, 405, 407, 410) or status < 400:
-        return MisconfiguredError(
+        return (NotFoundError if status == 404 else MisconfiguredError)(
             f"{answered} Check that source is the model's name there, and the url, which "
             "usually ends in /v1."
         )
@@ -73,6 +91,16 @@ def of_status(status: int, headers: Mapping[str, str], said: str) -> Exception:
     fault = _PASSING.get(status, FaultError)(answered)
     fault.pause_s = _retry_after_s(headers)
     return fault
+
+
+def explained(fault: Exception, body: Any) -> Exception:
+    """A refusal, with what the fields of the server's error say of its cause."""
+    if not (isinstance(fault, RefusedError) and isinstance(body, dict)):
+        return fault
+    if any(body.get(field) == value for field, value in _TOO_LONG):
+        return failures.too_long(fault)
+    param = _PARAMS.get(str(body.get("param")))
+    return failures.blaming(param, fault) if param else fault
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float | None:

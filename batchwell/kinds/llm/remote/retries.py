@@ -5,6 +5,7 @@ has succeeded since a row began, a trivial request is sent, and the rows wait un
 """
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -40,7 +41,8 @@ class Retries:
     ) -> AsyncGenerator[str | Finish, None]:
         """A stream that breaks goes on only if the next try repeats what has been passed on."""
         # Streaming costs time for each token, but it tells a long answer from a hang.
-        streams = is_stream or asked.max_new_tokens > _SLOWEST_TOKENS_PER_S * self._timeout_s
+        most_tokens = asked.max_new_tokens or math.inf
+        streams = is_stream or most_tokens > _SLOWEST_TOKENS_PER_S * self._timeout_s
         sent, tries = "", 0.0
         while True:
             await self._wait_for_server()
