@@ -1,9 +1,11 @@
-"""The unmodified tritonclient and openai packages, and schemathesis, against the gateway."""
+"""The unmodified tritonclient, openai and cohere packages, and schemathesis, on the gateway."""
 
 import json
 import queue
 from contextlib import closing
+from functools import partial
 
+import cohere
 import grpc
 import ml_dtypes
 import numpy as np
@@ -13,17 +15,24 @@ import pytest
 import tritonclient.grpc
 import tritonclient.http
 from harness import DESCRIBES, PROBE, gateway_site, until
+from sentence_transformers import CrossEncoder
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 TEXTS = ["Where is the station?", "Straße 東京 🙂", ""]
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 OWN = ("Echo", "Counts", "Sums", "Weighs", "Adds", "Vectors")
 MODELS = f"""
 default_model = "minilm"
 [models.minilm]
 kind = "embed"
 precision = "fp32"
+[models.ranks]
+kind = "rerank"
+source = "{RERANKER}"
+precision = "fp32"
+max_batch_tokens = 1024
 [models.exported]
 kind = "onnx"
 source = "two.onnx"
@@ -348,10 +357,69 @@ def test_openai_reads_the_errors(embed, input, options, kind, param):
     assert (caught.value.param, caught.value.type) == (param, "invalid_request_error")
 
 
+QUERY = "Where is Paris?"
+DOCUMENTS = ["Cats sleep a lot.", "Paris is in France.", "", "Paris " * 900, "Cats sleep a lot."]
+
+
+@pytest.fixture(params=[cohere.Client, cohere.ClientV2])
+def ranker(request, site):
+    with request.param("none", base_url=site.http.url) as client:
+        yield partial(client.rerank, model="ranks", query=QUERY)
+
+
+def test_cohere_gets_the_models_own_scores_best_first(ranker):
+    theirs = CrossEncoder(RERANKER, device="cpu")
+    expected = theirs.predict([(QUERY, each) for each in DOCUMENTS])
+    found = ranker(documents=DOCUMENTS).results
+    scores, places = [each.relevance_score for each in found], [each.index for each in found]
+    assert sorted(places) == [0, 1, 2, 3, 4] and scores == sorted(scores, reverse=True)
+    np.testing.assert_allclose(scores, expected[places], rtol=1e-3)
+    assert [each.index for each in ranker(documents=DOCUMENTS[:3], top_n=1).results] == [1]
+    assert len(ranker(documents=DOCUMENTS[:3], top_n=9).results) == 3
+    with pytest.raises(cohere.NotFoundError, match="Unknown model"):
+        ranker(documents=["a"], model="rerank-v3.5")
+
+
+def test_documents_come_back_whole_and_only_if_asked_for(site):
+    documents = [DOCUMENTS[0], {"text": DOCUMENTS[1], "page": "7"}]
+    with cohere.Client("none", base_url=site.http.url) as client:
+        rank = partial(client.rerank, model="ranks", query=QUERY, documents=documents)
+        best, other = rank(return_documents=True, rank_fields=["text"]).results
+        assert (best.document.dict(), other.document.text) == (documents[1], documents[0])
+        assert [each.document for each in rank().results] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("fields", "status", "param"),
+    [
+        ({"model": "minilm"}, 400, "model"),
+        ({"documents": []}, 400, "documents"),
+        ({"documents": ["a", {"image": "a"}]}, 400, "documents[1].text"),
+        ({"documents": ["a", "\ud83d"]}, 400, "documents[1]"),
+        (
+            {"documents": [{"text": "a", "b": "\ud83d"}], "return_documents": True},
+            400,
+            "documents[0]",
+        ),
+        ({"query": "\ud83d"}, 400, "query"),
+        ({"query": "a" * 2**20, "documents": ["a"] * 65}, 413, "query"),
+        ({"top_n": 0}, 400, "top_n"),
+        ({"rank_fields": ["title"]}, 400, "rank_fields"),
+        ({"max_chunks_per_doc": 2}, 400, "max_chunks_per_doc"),
+        ({"max_tokens_per_doc": 2}, 400, "max_tokens_per_doc"),
+        ({"relevant_spans": {}}, 400, "relevant_spans"),
+    ],
+)
+def test_what_cannot_be_ranked_as_asked_is_named(site, fields, status, param):
+    body = {"model": "ranks", "query": "a", "documents": ["a"]} | fields
+    reply = site.http.post("/v1/rerank", json=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (status, param)
+
+
 def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_rules_out(site):
     document = site.http.get("/openapi.json").json()
     # Names that it made up would all end in 404.
-    models = {"enum": ["minilm", "echo", "exported", "sums", "adds", "describes"]}
+    models = {"enum": ["minilm", "echo", "exported", "sums", "adds", "describes", "ranks"]}
     for schema in document["components"]["schemas"].values():
         if schema["title"].endswith("Request") and "model" in schema["properties"]:
             schema["properties"]["model"] = models

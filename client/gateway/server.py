@@ -30,6 +30,7 @@ from client.gateway import (
     pages,
     plain,
     port,
+    rerank,
 )
 from client.gateway.access import Access
 from client.gateway.batch_service import BatchService
@@ -79,6 +80,7 @@ async def _serve(gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext 
         openai.routes,
         files.routes,
         batches.routes,
+        rerank.routes,
         rest.routes,
         metrics.routes,
     ]
