@@ -293,6 +293,11 @@ class Weighs(Describes):
     example = b"bytes"
 
 
+class Quotes(Predictor):
+    def predict(self, batch):
+        raise ValueError(batch[0])
+
+
 class Adds(Predictor):
     example = {"a": 1, "b": 2}  # noqa: RUF012
 

@@ -259,6 +259,7 @@ def test_with_no_worker_or_no_redis_it_says_503_and_recovers(tmp_path):
         api, gate = site.gateway(), site.gate()
         assert "Cannot use Redis" in (reply := api.infer([1])).text and reply.status_code == 503
         assert "batchwell_redis_up 0" in api.get("/metrics").text
+        assert api.post("/v2/repository/index").status_code == 503
         assert api.get("/v2/health/ready").json() == {"ready": False}
         with private_redis(port), ThreadPoolExecutor() as pool:
             assert "No live worker" in (reply := api.infer([1])).text and reply.status_code == 503

@@ -45,6 +45,18 @@ def empty(tensor: Tensor) -> NDArray[Any]:
     return np.empty((0, *sizes), _DTYPES[name_of(tensor.dtype)])
 
 
+def whole_body(tensor: Tensor, body: bytearray) -> Given | None:
+    """An input that came with no shape. It is one row, unless the sizes of a row are all known."""
+    if (datatype := name_of(tensor.dtype)) == BYTES:
+        return Given(tensor.name, BYTES, [1], [bytes(body)])
+    if not tensor.shape or (unknown := tensor.shape[1:].count(-1)) > 1:
+        return None
+    shape = [1, *tensor.shape[1:]] if unknown else tensor.shape
+    step = _DTYPES[datatype].itemsize * abs(math.prod(shape)) or 1
+    sizes = [len(body) // step if size < 0 else size for size in shape]
+    return Given(tensor.name, datatype, sizes, memoryview(body))
+
+
 def decode(tensor: Given, field: str) -> NDArray[Any]:
     _, datatype, shape, data = tensor
     if datatype not in NAMES:

@@ -25,8 +25,10 @@ ROW = "row"
 """The name of the output that says which row a streamed piece belongs to."""
 EMPTY_FINAL_RESPONSE = "triton_enable_empty_final_response"
 
-_FOR_THE_SERVER = ("timeout", "priority", "binary_data_output", EMPTY_FINAL_RESPONSE)
-_UNSUPPORTED = ("sequence_id", "classification", "shared_memory_region")
+# Clients send these as 0 or false to say that a request is in no sequence.
+_OF_A_SEQUENCE = ("sequence_id", "sequence_start", "sequence_end")
+_FOR_THE_SERVER = ("timeout", "priority", "binary_data_output", *_OF_A_SEQUENCE)
+_UNSUPPORTED = (*_OF_A_SEQUENCE, "classification", "shared_memory_region")
 _as_text = np.frompyfunc(bytes.decode, 1, 1)
 
 
@@ -72,7 +74,9 @@ async def _work(
     if timeout_us:
         context.shorten_deadline(timeout_us / 1e6)
     params = {
-        name: value for name, value in asked.parameters.items() if name not in _FOR_THE_SERVER
+        name: value
+        for name, value in asked.parameters.items()
+        if name not in _FOR_THE_SERVER and not name.startswith("triton_")
     }
     if model.served.signature and model.served.signature.outputs and asked.outputs:
         _require_known(asked.outputs, [tensor.name for tensor in model.tensors.outputs])

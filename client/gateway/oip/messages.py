@@ -2,7 +2,10 @@
 
 from typing import Any
 
+from google.protobuf.descriptor import Descriptor
+from google.protobuf.json_format import ParseDict
 from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
 from tritonclient.grpc import service_pb2 as pb
 
 from batchwell.api.refusals import wrong
@@ -10,11 +13,15 @@ from client.gateway.oip import datatypes, inference, metadata
 from client.gateway.oip.datatypes import Given
 
 
-def parse(data: bytes | bytearray, kind: str) -> Any:
+def parse(data: bytes | bytearray, kind: Descriptor) -> Any:
     try:
-        return getattr(pb, kind).FromString(memoryview(data))
+        return GetMessageClass(kind).FromString(memoryview(data))
     except DecodeError:
-        raise wrong("body", f"it is not a {kind}.") from None
+        raise wrong("body", f"it is not a {kind.name}.") from None
+
+
+def written(fields: dict[str, Any], kind: Descriptor) -> bytes:
+    return ParseDict(fields, GetMessageClass(kind)()).SerializeToString()
 
 
 def inference_request(request: Any) -> inference.ParsedRequest:

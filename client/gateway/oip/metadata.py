@@ -38,9 +38,11 @@ class IndexEntry(msgspec.Struct):
     name: str
     version: str
     state: str
+    reason: str
 
 
-SERVER = ServerMetadata("batchwell", __version__, ["binary_tensor_data", "model_configuration"])
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "parameters"]
+SERVER = ServerMetadata("batchwell", __version__, _EXTENSIONS)
 
 
 async def find(context: RequestContext, name: str, version: str) -> LiveModel:
@@ -91,7 +93,14 @@ def config(model: LiveModel) -> dict[str, Any]:
     }
 
 
-async def index(catalog: Catalog) -> list[IndexEntry]:
+async def index(catalog: Catalog, only_ready: bool) -> list[IndexEntry]:
     await catalog.refresh()
-    models = catalog.models.items()
-    return [IndexEntry(name, VERSION, "READY" if up else "UNAVAILABLE") for name, up in models]
+    if catalog.redis_error:  # An empty list would say that there are no models.
+        raise catalog.unavailable(None)
+    return [
+        IndexEntry(name, VERSION, "READY", "")
+        if served
+        else IndexEntry(name, VERSION, "UNAVAILABLE", catalog.unavailable(name).message)
+        for name, served in catalog.models.items()
+        if served or not only_ready
+    ]

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from batchwell.api import decoding
-from batchwell.api.refusals import wrong
+from batchwell.api.refusals import Refusal, wrong
 from batchwell.data.failures import encodable
 from batchwell.data.tensors import as_json
 from client.gateway import bodies, replies
@@ -39,6 +39,7 @@ class OipRequest(msgspec.Struct, forbid_unknown_fields=True):
     inputs: Annotated[list[OipInput], Meta(examples=[_EXAMPLE])]
     outputs: list[OipRequestedOutput] | None = None
     id: str | None = None
+    model_name: Annotated[str | None, Meta(description="Ignored: the path names it.")] = None
     parameters: Annotated[
         dict[str, Any] | None, Meta(description="The model's own, and `timeout` in microseconds.")
     ] = None
@@ -57,6 +58,10 @@ class OipResponse(msgspec.Struct, omit_defaults=True):
     model_version: str
     outputs: list[OipOutput]
     id: str | None = None
+
+
+class IndexRequest(msgspec.Struct):
+    ready: Annotated[bool | None, Meta(description="List only those that have a worker.")] = None
 
 
 def _of_a_model(ending: str = "") -> tuple[str, str]:
@@ -82,10 +87,11 @@ async def server_metadata(call: Call) -> Reply:
     return replies.of(metadata.SERVER)
 
 
-@routes.add("POST", "/v2/repository/index", gives=list[metadata.IndexEntry])
+@routes.add("POST", "/v2/repository/index", takes=IndexRequest, gives=list[metadata.IndexEntry])
 async def repository_index(call: Call) -> Reply:
-    """List the models."""
-    return replies.of(await metadata.index(call.gateway.catalog))
+    """List the models. The body may be empty."""
+    asked = await call.json(IndexRequest) if call.body else IndexRequest()
+    return replies.of(await metadata.index(call.gateway.catalog, bool(asked.ready)))
 
 
 @routes.add("GET", *_of_a_model(), gives=metadata.ModelMetadata)
@@ -103,14 +109,18 @@ async def model_config(call: Call) -> Reply:
 @routes.add("GET", *_of_a_model("/ready"), gives=dict[str, Any], is_polled=True)
 async def model_ready(call: Call) -> Reply:
     """Does this model have a worker? It is 503 if it has none."""
-    return replies.of({"name": (await _model(call)).name, "ready": True})
+    try:
+        return replies.of({"name": (await _model(call)).name, "ready": True})
+    except Refusal as refusal:
+        fields = {"name": call.request.path_params["model"], "ready": False}
+        return replies.of(fields | {"error": refusal.message}, refusal.status, refusal.headers)
 
 
 @routes.add("POST", *_of_a_model("/infer"), takes=OipRequest, gives=OipResponse, is_work=True)
 async def model_infer(call: Call) -> Reply:
     """Run a model on tensors, whose first axis is the rows."""
     model = await _model(call)
-    request, asked = await bodies.off_the_loop(len(call.body), _read, call)
+    request, asked = await bodies.off_the_loop(len(call.body), _read, call, model)
     found = await inference.infer(call.context, model, asked)
     return await bodies.off_the_loop(inference.size_of(found), _write, request, model, found)
 
@@ -120,10 +130,12 @@ async def _model(call: Call) -> LiveModel:
     return await metadata.find(call.context, named["model"], named.get("version", ""))
 
 
-def _read(call: Call) -> tuple[OipRequest, inference.ParsedRequest]:
+def _read(call: Call, model: LiveModel) -> tuple[OipRequest, inference.ParsedRequest]:
     body, length = call.body, call.request.headers.get(_JSON_LENGTH, str(len(call.body)))
     if not (length.isdecimal() and len(length) < 20 and 0 <= (end := int(length)) <= len(body)):
         raise wrong(_JSON_LENGTH, "it must be the length of the JSON that starts the body.")
+    if body and not end:
+        return _read_raw(body, model)
     request, inputs = decoding.decode(body[:end], OipRequest), []
     if request.id and request.id != encodable(request.id):
         raise wrong("id", "it holds half an emoji, so it cannot be sent back.")
@@ -144,6 +156,16 @@ def _read(call: Call) -> tuple[OipRequest, inference.ParsedRequest]:
         inference.refuse_unsupported(output.parameters or {}, f"outputs[{index}].parameters")
     names = [output.name for output in outputs]
     return request, inference.ParsedRequest(request.parameters or {}, inputs, names, len(body))
+
+
+def _read_raw(body: bytearray, model: LiveModel) -> tuple[OipRequest, inference.ParsedRequest]:
+    """A raw binary request has no JSON. Its body is the one input, and its outputs are binary."""
+    known = model.tensors.inputs
+    if len(known) != 1 or not (given := datatypes.whole_body(known[0], body)):
+        problem = "0 is for a model with one input, whose rows have at most one size that varies."
+        raise wrong(_JSON_LENGTH, problem)
+    request = OipRequest([], parameters={"binary_data_output": True})
+    return request, inference.ParsedRequest({}, [given], [], len(body))
 
 
 def _write(request: OipRequest, model: LiveModel, found: inference.Arrays) -> Reply:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import grpc
 import msgspec
-from google.protobuf.json_format import ParseDict
+from google.protobuf.descriptor import Descriptor
 from grpc.aio import ServicerContext
 from tritonclient.grpc import service_pb2 as pb
 
@@ -18,20 +18,24 @@ from client.gateway import compression
 from client.gateway.bodies import off_the_loop
 from client.gateway.catalog import LiveModel
 from client.gateway.gateway import STOPPING, Gateway, RequestContext
-from client.gateway.oip import inference, messages, metadata
+from client.gateway.oip import health, inference, messages, metadata
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
-_OPEN = ("ServerLive", "ServerReady")
-_UNARY = [*_OPEN, "ServerMetadata", "RepositoryIndex"]
+_METHODS = {**_SERVICE.methods_by_name, **health.SERVICE.methods_by_name}
+_OPEN = ("ServerLive", "ServerReady", "Check")
+_UNARY = ["ServerLive", "ServerReady", "ServerMetadata", "RepositoryIndex"]
 _UNARY += ["ModelReady", "ModelMetadata", "ModelConfig", "ModelInfer"]
 # Further requests on a stream are not read, so flow control holds their caller back.
 _AT_ONCE_IN_A_STREAM = 64
 # Our deadline fires this long before gRPC's, whose expiry would look like a caller hanging up.
 _HEAD_START_S = 0.002
+# A status is percent-encoded, to three times its bytes, and clients may refuse one above 8 KiB.
+_LONGEST_STATUS_BYTES = 2400
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    405: grpc.StatusCode.UNIMPLEMENTED,
     409: grpc.StatusCode.ABORTED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     422: grpc.StatusCode.INVALID_ARGUMENT,
@@ -50,8 +54,15 @@ def server(gateway: Gateway) -> grpc.aio.Server:
         for name in _UNARY
     }
     handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(partial(_stream, gateway))
+    of_health = {
+        "Check": grpc.stream_unary_rpc_method_handler(partial(_unary, gateway, "Check")),
+        "Watch": grpc.stream_stream_rpc_method_handler(partial(_watch, gateway)),
+    }
     return grpc.aio.server(
-        handlers=[grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)],
+        handlers=[
+            grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers),
+            grpc.method_handlers_generic_handler(health.SERVICE.full_name, of_health),
+        ],
         options=[
             ("grpc.max_receive_message_length", gateway.options.max_body_bytes),
             # gRPC would inflate every message in full before it could be counted.
@@ -65,7 +76,7 @@ async def _unary(gateway: Gateway, name: str, _: object, call: ServicerContext) 
     context = RequestContext(gateway, name, headers.get("x-request-id"))
     call.set_trailing_metadata([("x-request-id", context.id)])
     try:
-        async with context.running(is_quiet=name.endswith(("Live", "Ready"))):
+        async with context.running(is_quiet=name in (*_OPEN, "ModelReady")):
             if name not in _OPEN:
                 gateway.access.require_key(headers.get("authorization", ""))
             if name == "ModelInfer":
@@ -79,20 +90,24 @@ async def _unary(gateway: Gateway, name: str, _: object, call: ServicerContext) 
 
 
 async def _respond(name: str, call: ServicerContext, context: RequestContext) -> bytes:
-    method = _SERVICE.methods_by_name[name]
-    if (data := await call.read()) is grpc.aio.EOF:
-        raise Refusal(413, "The call's message is too large, or missing.")
-    context.reserve_bytes(len(data))
-    request = await _parse(data, method.input_type.name, context)
-    del data
+    request = await _only_request(name, call, context)
     if name == "ModelInfer":
         model = await metadata.find(context, request.model_name, request.model_version)
         return (await _infer(context, model, request)).SerializeToString()
     fields = msgspec.to_builtins(await _describe(name, context, request))
-    return ParseDict(fields, getattr(pb, method.output_type.name)()).SerializeToString()
+    return messages.written(fields, _METHODS[name].output_type)
 
 
-async def _parse(data: bytes, kind: str, context: RequestContext) -> Any:
+async def _only_request(name: str, call: ServicerContext, context: RequestContext) -> Any:
+    if (data := await call.read()) is grpc.aio.EOF:
+        raise Refusal(413, "The call's message is too large, or missing.")
+    context.reserve_bytes(len(data))
+    if await call.read() is not grpc.aio.EOF:
+        raise Refusal(405, f"{name} takes one message, and got more.")
+    return await _parse(data, _METHODS[name].input_type, context)
+
+
+async def _parse(data: bytes, kind: Descriptor, context: RequestContext) -> Any:
     is_compressed = compression.is_compressed(data)
     plain = await compression.inflate(data, context, "grpc-encoding") if is_compressed else data
     return await off_the_loop(len(plain), messages.parse, plain, kind)
@@ -100,10 +115,9 @@ async def _parse(data: bytes, kind: str, context: RequestContext) -> Any:
 
 async def _abort(call: ServicerContext, context: RequestContext, refusal: Refusal) -> NoReturn:  # type: ignore[misc]
     code = _CODES.get(refusal.status, grpc.StatusCode.INTERNAL)
+    message = refusal.message.encode()[:_LONGEST_STATUS_BYTES].decode(errors="ignore")
     with _cancel_if_ended():
-        await call.abort(
-            code, refusal.message, (("x-request-id", context.id), *refusal.headers.items())
-        )
+        await call.abort(code, message, (("x-request-id", context.id), *refusal.headers.items()))
 
 
 @contextmanager
@@ -113,6 +127,19 @@ def _cancel_if_ended() -> Iterator[None]:
         yield
     except grpc.aio.InternalError:
         raise asyncio.CancelledError from None
+
+
+async def _watch(gateway: Gateway, _: object, call: ServicerContext) -> None:
+    context = RequestContext(gateway, "Watch", None)
+    try:
+        async with context.running(is_quiet=True):
+            service = (await _only_request("Watch", call, context)).service[:256]
+    except Refusal as refusal:
+        await _abort(call, context, refusal)
+    async for status in health.changes(gateway, service):
+        with _cancel_if_ended():
+            await call.write(messages.written({"status": status}, _METHODS["Watch"].output_type))
+    await _abort(call, context, Refusal(503, STOPPING))
 
 
 async def _stream(gateway: Gateway, _: object, call: ServicerContext) -> None:
@@ -157,7 +184,7 @@ class _Stream:
         request = pb.ModelInferRequest()
         try:
             async with context.running():
-                request = await _parse(data, "ModelInferRequest", context)
+                request = await _parse(data, request.DESCRIPTOR, context)
                 context.acquire_slot()
                 context.reserve_bytes(len(data))
                 last = await self._run(context, request)
@@ -210,10 +237,14 @@ async def _describe(method: str, context: RequestContext, request: Any) -> Any:
             return {"live": True}
         case "ServerReady":
             return {"ready": await metadata.is_ready(context.gateway.catalog)}
+        case "Check":
+            if (status := await health.status(context.gateway, request.service)) == health.UNKNOWN:
+                raise Refusal(404, f"There is no such service. Give none, or {_SERVICE.full_name}.")
+            return {"status": status}
         case "ServerMetadata":
             return metadata.SERVER
         case "RepositoryIndex":
-            return {"models": await metadata.index(context.gateway.catalog)}
+            return {"models": await metadata.index(context.gateway.catalog, request.ready)}
         case "ModelReady":
             try:
                 return {"ready": bool(await metadata.find(context, request.name, request.version))}
