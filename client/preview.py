@@ -19,11 +19,12 @@ _TRIAL_ROWS, _TRIAL_CHARACTERS = 20, 4000
 
 
 class Preview:
-    def __init__(self) -> None:
+    def __init__(self, most_rows: int = _ROWS) -> None:
+        self._most_rows = most_rows
         self._rows: list[tuple[str, str]] = []
 
     def add(self, done: "Outcome") -> None:
-        for input, output in done.first_results(_ROWS - len(self._rows)):
+        for input, output in done.first_results(self._most_rows - len(self._rows)):
             self._rows.append(
                 (_line(input or "", _INPUT_CHARACTERS), _line(_brief(output), _OUTPUT_CHARACTERS))
             )

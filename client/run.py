@@ -81,7 +81,10 @@ def run(
     limit: Annotated[int | None, _option("Input", "Run only the first rows.")] = None,
     format: Annotated[
         str | None,
-        _option("Input", "csv, tsv, json, jsonl, lines, parquet, arrow, xlsx, npy, npz, files."),
+        _option(
+            "Input",
+            "csv, tsv, json, jsonl, lines, parquet, arrow, xlsx, npy, npz, files, openai-batch.",
+        ),
     ] = None,
     encoding: Annotated[str | None, _option("Input", "Such as cp1251 or shift_jis.")] = None,
     delimiter: Annotated[str | None, _option("Input", "One character, or tab.")] = None,
@@ -160,7 +163,8 @@ def run(
         else:
             print(report.id)
         return
-    preview = Trial(to_do) if Trial.suits(to_do) else Preview()
+    usual = Preview(0) if to_do.format == plan.OPENAI_BATCH else Preview()
+    preview = Trial(to_do) if Trial.suits(to_do) else usual
     with closing(Display(console, preview)) as display:
         on_private = partial(_on_private_cluster, kind=kind, verbose=verbose)
         status = _run_attached(on_private if is_private else _on_shared_cluster, to_do, display)
@@ -216,7 +220,7 @@ def _on_private_cluster(
     from batchwell.files import job
 
     config = settings.load(settings.config_path())
-    if (model := plan.model or config.default_model) is None:
+    if (model := plan.model or _named_in_lines(plan, config) or config.default_model) is None:
         raise InputError(f"Name a model with --model: {', '.join(config.models)}.")
     plan = msgspec.structs.replace(plan, model=config.only(model, kind).default_model)
     with private.redis() as (url, server), App("batchwell", url) as app:
@@ -231,6 +235,20 @@ def _on_private_cluster(
         return job.run(
             app, plan, on_progress=show, on_commit=display.preview.add, workers=cluster.running()
         )
+
+
+def _named_in_lines(plan: "Plan", config: settings.Settings) -> str | None:
+    """The model that a batch's requests ask for."""
+    from batchwell.files.input.source import Source
+    from batchwell.files.plan import OPENAI_BATCH
+    from batchwell.files.requests.request_file import RequestFile
+
+    if plan.format != OPENAI_BATCH:
+        return None
+    model = RequestFile(Source(plan), 1).survey().model
+    if model and model not in config.models and ":" in model:
+        raise InputError(f"The lines name {model!r:.100}. Only --model may name code to run.")
+    return model
 
 
 def _summary(report: JobReport) -> str:

@@ -13,6 +13,7 @@ from batchwell.api.refusals import Refusal, wrong
 T = TypeVar("T")
 
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_HALF_AN_EMOJI = "a field's name or option holds half an emoji."
 
 
 class NumberOutOfRange:
@@ -30,19 +31,26 @@ def decode(data: bytes | bytearray, kind: type[T]) -> T:
     except msgspec.ValidationError as error:
         raise _naming_the_field(error) from None
     except UnicodeEncodeError:
-        raise wrong("body", "a field's name or option holds half an emoji.") from None
+        raise wrong("body", _HALF_AN_EMOJI) from None
     except ValueError as error:
         raise wrong("body", f"it is not valid JSON: {error}.") from None
     except RecursionError:
         raise wrong("body", "it is nested too deeply.") from None
 
 
-def from_texts(fields: dict[str, Any], kind: type[T]) -> T:
-    """The fields of a form or a query, in which even a number is text."""
+def convert(fields: dict[str, Any], kind: type[T], is_strict: bool = True) -> T:
+    """For fields that are decoded already, such as the body in a batch's line."""
     try:
-        return msgspec.convert(fields, kind, strict=False)
+        return msgspec.convert(fields, kind, strict=is_strict)
     except msgspec.ValidationError as error:
         raise _naming_the_field(error) from None
+    except UnicodeEncodeError:
+        raise wrong("body", _HALF_AN_EMOJI) from None
+
+
+def from_texts(fields: dict[str, Any], kind: type[T]) -> T:
+    """The fields of a form or a query, in which even a number is text."""
+    return convert(fields, kind, is_strict=False)
 
 
 def _naming_the_field(error: msgspec.ValidationError) -> Refusal:

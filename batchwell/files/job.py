@@ -1,6 +1,6 @@
 """A job whose ends are files, from whatever was committed before to the finished output."""
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,10 +10,14 @@ from batchwell.config.roots import Roots
 from batchwell.files.driver import Driver, OnCommit
 from batchwell.files.file_sink import FileSink
 from batchwell.files.inflight import revisions
+from batchwell.files.inflight.workload import TableWorkload, Workload
 from batchwell.files.input.source import Source
 from batchwell.files.output.destination import Destination
-from batchwell.files.plan import Plan, first_report
+from batchwell.files.plan import OPENAI_BATCH, Plan, first_report
 from batchwell.files.reporter import OnProgress, Reporter
+from batchwell.files.requests.request_file import RequestFile
+from batchwell.files.requests.results import ResultsFile
+from batchwell.files.requests.workload import RequestWorkload
 from batchwell.store.reports import JobReport
 
 
@@ -51,18 +55,27 @@ def run(
         source = Source(to_read, to.place, roots, reporter.note, reporter.check, transcribes)
         with FileSink(app, plan, reporter, source, to) as sink:
             if sink.open():
-                driver = Driver(app, to_read, reporter, sink, on_commit, pydantic_model)
-                driver.run(source, workers or nullcontext())
+                with closing(_workload(source, to_read, pydantic_model)) as workload:
+                    driver = Driver(app, plan, reporter, sink, on_commit)
+                    driver.run(workload, workers or nullcontext())
                 sink.finish()
             sink.publish()
     return reporter.report
 
 
+def _workload(source: Source, plan: Plan, pydantic_model: Any) -> Workload:
+    if plan.format != OPENAI_BATCH:
+        return TableWorkload(source, plan, pydantic_model)
+    file = RequestFile(source, plan.limit)
+    return RequestWorkload(file, file.survey(), plan.model)
+
+
 def _destination(plan: Plan, access: Access | None) -> Destination:
+    kind = ResultsFile if plan.format == OPENAI_BATCH else Destination
     if access is None:
-        return Destination(plan)
+        return kind(plan)
     access.write.require(plan.output)  # Before any request to an object store.
-    to = Destination(plan)
+    to = kind(plan)
     for place in (to.place, to.partial, to.manifest, to.errors):
         access.write.require(place.location)
     return to

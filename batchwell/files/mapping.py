@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from itertools import islice
 from typing import Any
 
@@ -17,6 +17,7 @@ from batchwell.files.frames import libraries, progress
 from batchwell.files.frames.frame import Frame
 from batchwell.files.frames.sink import FrameSink
 from batchwell.files.frames.source import FrameSource
+from batchwell.files.inflight.workload import TableWorkload
 from batchwell.files.plan import Plan, first_report, make
 from batchwell.files.prompts import options as prompt_options
 from batchwell.files.reporter import OnProgress, Reporter
@@ -51,8 +52,9 @@ def run(
         with Reporter(app.store, report, on_progress) as reporter:
             source = FrameSource(frame, plan, reporter.note, reporter.check)
             to_read = replace(plan, column=source.column, keep=[])
-            driver = Driver(app, to_read, reporter, sink, pydantic_model=pydantic_model)
-            driver.run(source, nullcontext())
+            driver = Driver(app, plan, reporter, sink)
+            with closing(TableWorkload(source, to_read, pydantic_model)) as workload:
+                driver.run(workload, nullcontext())
     finally:
         with suppress(RedisUnavailableError):  # It all expires in time.
             job_list.free_sections(app.backend, report.id, app.store.reports.sections(report.id))

@@ -4,7 +4,7 @@ import codecs
 import os
 import time
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Final, Literal
 from uuid import uuid4
 
 import msgspec
@@ -19,13 +19,25 @@ from batchwell.files.prompts.template import Template
 from batchwell.storage import places
 from batchwell.store.reports import JobReport
 
-VERSION = 3
+VERSION = 4
 """A plan has the lowest version that holds it, so that only a release that would ignore one of its
-options refuses it: 2 with column types, and 3 with a prompt or its options."""
+options refuses it: 2 with column types, 3 with a prompt or its options, and 4 for a batch."""
+OPENAI_BATCH: Final = "openai-batch"
 STDIN = "-"
 
 FileFormat = Literal[
-    "csv", "tsv", "json", "jsonl", "lines", "parquet", "arrow", "xlsx", "npy", "npz", "files"
+    "csv",
+    "tsv",
+    "json",
+    "jsonl",
+    "lines",
+    "parquet",
+    "arrow",
+    "xlsx",
+    "npy",
+    "npz",
+    "files",
+    "openai-batch",
 ]
 
 DTYPES = {name: name for bits in (8, 16, 32, 64) for name in (f"int{bits}", f"uint{bits}")}
@@ -38,6 +50,8 @@ _Count = Annotated[int, Meta(ge=0)]
 # A job may resume with other values of these options. Its input and model have checks of their own.
 _MAY_CHANGE = {"version", "input", "output", "model", "max_errors", "window", "exact_csv"}
 _MAY_CHANGE |= {"overwrite", "restart", "by_reference"}
+_FOR_A_BATCH = {"version", "input", "output", "model", "format", "encoding", "limit"}
+_FOR_A_BATCH |= {"max_errors", "window", "overwrite", "restart"}
 
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -107,6 +121,8 @@ def make(input: Any, output: Any, **options: Any) -> Plan:
     options["dtype"] = _dtypes(options.get("dtype", ()))
     version = 2 if options["dtype"] or options.get("infer_types") else 1
     version = version if options.keys().isdisjoint(prompt_options.NAMES) else 3
+    if options.get("format") == OPENAI_BATCH:
+        version, options = 4, {"max_errors": "100%"} | options
     if "max_errors" in options:
         options["max_errors"] = str(options["max_errors"])
     if options.get("delimiter") in ("tab", "\\t"):
@@ -135,6 +151,10 @@ def loads(data: str | bytes) -> Plan:
             known = ", ".join(["int", "float", *sorted(DTYPES)])
             raise InputError(f"--dtype is COLUMN=TYPE, not {text!r}. The types are {known}.")
     ErrorBudget.of(plan.max_errors)
+    if plan.format == OPENAI_BATCH:
+        for name in sorted(msgspec.to_builtins(plan).keys() - _FOR_A_BATCH):
+            flag = {"params": "param"}.get(name, name).replace("_", "-")
+            raise InputError(f"--{flag} does not go with a batch, whose lines say what they ask.")
     if plan.prompt is not None:
         Template.of(plan.prompt)
         if plan.by_reference:

@@ -48,13 +48,7 @@ class Reporter:
         self._thread.join()
         report = self.report
         report.done, report.waiting = report.committed, None
-        if error is None:
-            report.state, report.total = "done", report.committed
-        elif isinstance(error, Exception):
-            report.state = "cancelled" if isinstance(error, CancelledError) else "failed"
-            report.error = str(error)
-        else:
-            report.state = "interrupted"
+        self._end(error)
         self._update_rate()
         report.rows_per_s = (report.done - report.resumed) / (report.seconds or float("inf"))
         self._update_token_rate()
@@ -72,12 +66,16 @@ class Reporter:
     def lock(self, output: str) -> bool:
         """Lock an output in an object store until the job ends. A dead job's lock is waited out."""
         deadline = Deadline(_LOCK_S + 1)
-        while not self._store.reports.lock(output, self._driver, _LOCK_S):
+        while not self.try_lock(output):
             if deadline.has_passed:
                 return False
             time.sleep(_EVERY_S)
-        self._locked = output
         return True
+
+    def try_lock(self, name: str) -> bool:
+        if self._store.reports.lock(name, self._driver, _LOCK_S):
+            self._locked = name
+        return self._locked == name
 
     def note(self, text: str) -> None:
         if text not in self.report.notes and len(self.report.notes) < _MAX_NOTES:
@@ -99,6 +97,19 @@ class Reporter:
         """Raise, on the job's own thread, any error that the reporting thread has caught."""
         if self._stop is not None:
             raise self._stop
+
+    def _end(self, error: BaseException | None) -> None:
+        report = self.report
+        if error is None:
+            report.state, report.total = "done", report.committed
+        elif isinstance(error, Exception):
+            report.state = "cancelled" if isinstance(error, CancelledError) else "failed"
+            report.error = str(error)
+        else:
+            report.state = "interrupted"
+
+    def _on_cancel(self) -> None:
+        raise CancelledError(f"{self.report.id} was cancelled, or another run took it over.")
 
     def _report_progress(self) -> None:
         try:
@@ -130,9 +141,12 @@ class Reporter:
 
     def _publish(self, takes_over: bool = False) -> None:
         ttl = self._store.cluster().terms.retention_s
-        is_wanted = self._store.reports.publish(self.report, self._driver, ttl, takes_over)
-        if self._locked:
-            seconds = 0 if self._is_over else _LOCK_S
-            is_wanted &= self._store.reports.lock(self._locked, self._driver, seconds)
-        if not (is_wanted or self._is_over):
-            raise CancelledError(f"{self.report.id} was cancelled, or another run took it over.")
+        answer = self._store.reports.publish(self.report, self._driver, ttl, takes_over)
+        seconds = 0 if self._is_over else _LOCK_S
+        has_lock = not self._locked or self._store.reports.lock(self._locked, self._driver, seconds)
+        if self._is_over:
+            return
+        if answer == "taken" or not has_lock:
+            raise CancelledError(f"Another run took {self.report.id} over.")
+        if answer == "cancelled":
+            self._on_cancel()

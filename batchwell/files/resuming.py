@@ -17,6 +17,10 @@ _GIVE_NO_VECTORS = ("classify", "rerank", "entities", "zero-shot", "generate", "
 _SHOWN_CHARACTERS = 100
 
 
+class ChangedError(InputError):
+    """The job can only start again."""
+
+
 def require_same_work(manifest: Manifest, plan: Plan, source: Source) -> None:
     if plan.model not in (None, manifest.model.name):
         raise _changed(plan, f"the model was {manifest.model.name}, and is now {plan.model}")
@@ -68,8 +72,8 @@ def _change(name: str, was: str, now: str) -> str:
     return f"{name.replace('params: ', 'in params, ')} was {was}, and is now {now}"
 
 
-def _changed(plan: Plan, what: str) -> InputError:
-    return InputError(
+def _changed(plan: Plan, what: str) -> ChangedError:
+    return ChangedError(
         f"Cannot resume {places.shown(plan.output)}: {what}. Change it back, or give --restart to "
         "drop the rows that are done."
     )

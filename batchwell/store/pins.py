@@ -16,6 +16,13 @@ end
 return redis.call('HGET', owner, field)
 """
 
+_CLEAR = """
+local owner = key('batchwell:' .. ARGV[1])
+for _, field in ipairs(redis.call('HKEYS', owner)) do
+    if string.sub(field, 1, 4) == 'pin:' then redis.call('HDEL', owner, field) end
+end
+"""
+
 
 class Pin(NamedTuple):
     revision: str
@@ -33,6 +40,9 @@ class Pins:
             return None
         since, _, pinned = found.decode().partition(" ")
         return Pin(pinned, float(since))
+
+    def clear(self, owner: str) -> None:
+        self._lua(_CLEAR, owner)
 
 
 def of_job(id: str) -> str:

@@ -7,7 +7,8 @@ batchwell:file:<id>        hash    expires after the retention time, counted fro
     cancel     1       someone has asked it to stop
     pin:<model>    see `pins`
 batchwell:sections:<id>    set     the ids of its jobs that may be in Redis; expires likewise
-batchwell:writer:<output>  text    the driver that writes to an object store; expires in seconds
+batchwell:writer:<output>  text    the driver of a batch, or of a job that writes to an object
+    store; expires in seconds
 batchwell:files            set     the ids of file jobs; expires with the newest
 """
 
@@ -34,18 +35,21 @@ State = Literal[
     "cancelled",
     "interrupted",
 ]
+Answer = Literal["wanted", "cancelled", "taken"]
+"""What a driver learns when it reports: to go on, to stop, or that another has taken over."""
 _LIVE_STATES = ("starting", "running", "waiting", "writing")
 
 _PUBLISH = """
 local id, report, driver, takes_over, ttl = ARGV[1], ARGV[2], ARGV[3], ARGV[4] == '1', ARGV[5]
 local job, index = key('batchwell:file:' .. id), key('batchwell:files')
-if not takes_over and (redis.call('HGET', job, 'driver') or driver) ~= driver then return 0 end
+local holder = redis.call('HGET', job, 'driver') or driver
+if holder ~= driver and not takes_over then return 'taken' end
 even_if_full()
 redis.call('HSET', job, 'report', report, 'seen', tostring(now()), 'driver', driver)
 redis.call('SADD', index, id)
 redis.call('EXPIRE', job, ttl)
 redis.call('EXPIRE', index, ttl)
-return 1 - redis.call('HEXISTS', job, 'cancel')
+return redis.call('HEXISTS', job, 'cancel') == 1 and 'cancelled' or 'wanted'
 """
 
 _LOCK = """
@@ -108,10 +112,9 @@ class Reports:
     def __init__(self, server: Server) -> None:
         self._server, self._lua = server, server.lua()
 
-    def publish(self, report: JobReport, driver: str, ttl: int, takes_over: bool = False) -> bool:
-        """False if this driver should stop."""
+    def publish(self, report: JobReport, driver: str, ttl: int, takes_over: bool = False) -> Answer:
         encoded = msgspec.json.encode(report)
-        return bool(self._lua(_PUBLISH, report.id, encoded, driver, int(takes_over), ttl))
+        return self._lua(_PUBLISH, report.id, encoded, driver, int(takes_over), ttl).decode()
 
     def lock(self, output: str, driver: str, seconds: int) -> bool:
         """Take or renew the lock, or give it up with 0. False if another driver has it."""

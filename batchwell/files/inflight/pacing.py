@@ -26,7 +26,7 @@ class Size(NamedTuple):
 
 class Pacing:
     def __init__(self, model: str, window: int | None) -> None:
-        self._model, self._window = model, window
+        self.model, self.window = model, window
         self._trusted_rows = _FIRST_ROWS
         """The most rows in a step, per replica. It starts low, as outputs may be of any size."""
         self._row_bytes = 1.0
@@ -38,7 +38,7 @@ class Pacing:
         A section costs more than a quick model's rows do, so rows that fit the window make two.
         The first is small: failing is slow, and it spends the error budget if every row fails.
         """
-        if seen := max((each.output_bytes for each in cluster.serving(self._model)), default=0):
+        if seen := max((each.output_bytes for each in cluster.serving(self.model)), default=0):
             self._row_bytes, self._trusted_rows = seen, chunking.MOST_ROWS
             self._planned = [_PROBE_ROWS, max(all_rows - _PROBE_ROWS, 1)]
 
@@ -49,14 +49,14 @@ class Pacing:
 
     def next_size(self, cluster: Cluster, rows_left: int, redis_bytes: float) -> Size:
         """`rows_left` counts the newest section's rows that have no output yet."""
-        replicas, pace = cluster.replicas(self._model), cluster.pace(self._model)
-        chunk = chunking.by_pace(cluster, self._model)
+        replicas, pace = cluster.replicas(self.model), cluster.pace(self.model)
+        chunk = chunking.by_pace(cluster, self.model)
         step_bytes = min(_STEP_BYTES_EACH * replicas, _MAX_STEP_BYTES, redis_bytes / SECTIONS**3)
         step = max(chunk * replicas, min(replicas * _STEP_S / pace, chunking.MOST_ROWS))
         step = min(step, self._trusted_rows * replicas)
-        step = max(step, cluster.slots(self._model) * replicas * _STEP_ROWS_PER_SLOT)
+        step = max(step, cluster.slots(self.model) * replicas * _STEP_ROWS_PER_SLOT)
         step = min(step, step_bytes / self._row_bytes)
-        step = max(int(min(step, (self._window or step * SECTIONS**2) / SECTIONS**2)), 1)
+        step = max(int(min(step, (self.window or step * SECTIONS**2) / SECTIONS**2)), 1)
         chunk = max(min(chunk, step // replicas), 1)
         nbytes = int(SECTIONS * step_bytes)
         if self._planned and (rows := self._planned.pop(0)) <= _WINDOW_STEPS * step:

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from uuid import uuid4
 
 from batchwell.celery_ext.app import App
 from batchwell.errors import (
+    BatchwellError,
     LostError,
     OverloadedError,
     RedisUnavailableError,
@@ -15,12 +15,11 @@ from batchwell.errors import (
 )
 from batchwell.files.arrow.tables import OUTPUT
 from batchwell.files.causes import Causes
-from batchwell.files.inflight import chunks, outcome
-from batchwell.files.inflight.answers import Answers
+from batchwell.files.inflight import chunks
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.pacing import SECTIONS, Pacing
-from batchwell.files.input.feed import Feed, Section
-from batchwell.files.plan import Plan
+from batchwell.files.inflight.sections import InFlight
+from batchwell.files.inflight.workload import Workload
 from batchwell.results import job_list
 from batchwell.results.handle import Handle
 from batchwell.results.waiter import Deadline
@@ -34,11 +33,8 @@ _LOOK_EVERY_S = 0.5
 _MAX_LOSSES = 3
 
 
-@dataclass
-class _InFlight:
-    section: Section
-    chunk_rows: int
-    job: Handle | None = None
+class Halt(BatchwellError):
+    """Stops a job for good. The rows in flight are committed, and the unfinished ones fail."""
 
 
 class Window:
@@ -46,20 +42,15 @@ class Window:
         self,
         app: App,
         id: str,
-        plan: Plan,
-        model: str,
         revisions: dict[str, str | None],
-        feed: Feed,
+        workload: Workload,
         causes: Causes,
         pacing: Pacing,
-        answers: Answers | None,
     ) -> None:
         self._revisions, self._owner = revisions, pins.of_file_job(id)
         self._app, self._store, self._id = app, app.store, id
-        self._plan, self._model, self._feed, self._causes = plan, model, feed, causes
-        self._pacing, self._answers = pacing, answers
-        self._params = answers.params if answers else plan.params
-        self._in_flight: list[_InFlight] = []
+        self._workload, self._causes, self._pacing = workload, causes, pacing
+        self._in_flight: list[InFlight] = []
         self._to_free: list[str] = []
         self._has_input_ended = False
         self.most_rows = 0
@@ -68,14 +59,27 @@ class Window:
     def outcomes(self, check: Callable[[], None]) -> Iterator[Outcome]:
         """Yield in input order. Commit each before asking for the next. `check` may raise."""
         while found := self._next(check):
-            nbytes = self._in_flight[0].section.nbytes + found.table[OUTPUT].nbytes
-            self._pacing.observe(len(found.table), nbytes)
+            section = found.section
+            nbytes = section.nbytes + found.table[OUTPUT].nbytes
+            self._pacing.observe(max(section.rows, len(section.sent)), nbytes)
             yield found
             self._drop(self._in_flight.pop(0))
 
     def rows_done(self) -> int:
         """The rows in flight that have their outputs. Any thread may call this."""
-        return sum(map(self._rows_done, list(self._in_flight)))
+        return sum(entry.rows_done() for entry in list(self._in_flight))
+
+    def rows_succeeded(self, first_row: int) -> int:
+        """Those of them, from this one on, that have not failed. Any thread may call this."""
+        entries = [entry for entry in list(self._in_flight) if entry.section.first_row >= first_row]
+        return sum(entry.rows_succeeded() for entry in entries)
+
+    def as_they_stand(self, halt: Halt) -> Iterator[Outcome]:
+        """The sections in flight, without waiting. `halt` is the error of the unfinished rows."""
+        with suppress(RedisUnavailableError, LostError):
+            for entry in self._in_flight:
+                result = entry.result_so_far(halt)
+                yield self._workload.outcome(entry.section, result, self._causes)
 
     def close(self) -> None:
         for entry in self._in_flight:
@@ -93,7 +97,7 @@ class Window:
                     return None
                 section, job = self._in_flight[0].section, self._in_flight[0].job
                 result = job.get(_LOOK_EVERY_S) if job else None
-                return outcome.of(section, result, self._causes, self._answers)
+                return self._workload.outcome(section, result, self._causes)
             except ResultTimeoutError:
                 patience.restart()
             except (RedisUnavailableError, OverloadedError, LostError) as error:
@@ -119,22 +123,22 @@ class Window:
 
     def _read(self) -> bool:
         held = sum(entry.section.rows for entry in self._in_flight)
-        if self._has_input_ended or held == self._plan.window:
+        if self._has_input_ended or held == (most := self._pacing.window):
             return False
-        left = sum(len(f.section.sent) - self._rows_done(f) for f in self._in_flight[-1:])
+        left = sum(len(f.section.sent) - f.inputs_done() for f in self._in_flight[-1:])
         cluster = self._store.cluster()
         size = self._pacing.next_size(cluster, left, self._store.memory.limit(cluster.terms))
-        rows = min(size.rows, self._plan.window - held) if self._plan.window else size.rows
-        if (section := self._feed.take(rows, size.nbytes)) is None:
+        rows = min(size.rows, most - held) if most else size.rows
+        if (section := self._workload.take(rows, size.nbytes)) is None:
             self._has_input_ended = True
             return False
         # Rows that are larger than those before them make a shorter section, and so shorter chunks.
-        share = section.rows / rows if section.nbytes >= size.nbytes else 1
-        self._in_flight.append(_InFlight(section, max(int(size.chunk_rows * share), 1)))
+        share = max(section.rows, len(section.sent)) / rows if section.nbytes >= size.nbytes else 1
+        self._in_flight.append(InFlight(section, max(int(size.chunk_rows * min(share, 1)), 1)))
         self.most_rows = max(self.most_rows, held + section.rows)
         return True
 
-    def _send(self, entry: _InFlight) -> None:
+    def _send(self, entry: InFlight) -> None:
         section, size = entry.section, entry.chunk_rows
         if entry.job or not (rows := len(section.sent)):
             return
@@ -149,17 +153,13 @@ class Window:
             chunks.encode(section.inputs, rows, size),
             rows=rows,
             chunk_rows=size,
-            model=self._model,
-            params=self._params,
+            model=self._pacing.model,
+            params=self._workload.params,
             owner=self._owner,
         )
         entry.job = Handle(self._app.backend, self._to_free.pop())
 
-    def _rows_done(self, entry: _InFlight) -> int:
-        record = (job := entry.job) and self._store.records.get(job.id)
-        return record.done if record else 0
-
-    def _drop(self, entry: _InFlight) -> None:
+    def _drop(self, entry: InFlight) -> None:
         if entry.job:
             self._to_free.append(entry.job.id)
             entry.job = None

@@ -34,7 +34,8 @@ class Section(NamedTuple):
     """The input columns of every row, which the error file quotes. A file is still its path."""
     inputs: Inputs
     sent: Indices
-    """The index in the section of each row of `inputs`. Other rows are empty or have a fault."""
+    """The index in the section of each row of `inputs`. Other rows are empty or have a fault.
+    An index is repeated if its row is a request with several inputs."""
     faults: dict[int, str]
     nbytes: int
 

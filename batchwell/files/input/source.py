@@ -68,6 +68,7 @@ class Source(RowSource):
         is_stdin = plan.input == [STDIN]
         self._input = Stdin(check) if is_stdin else Listing(plan, output, roots, note, transcribes)
         self.has_file_rows, self.folder = self._input.has_file_rows, self._input.folder
+        self.is_one_file = isinstance(self._input, Listing) and self._input.is_one_file
         self._fingerprint: str | None = None
         self._spellings = columns.Spellings()
         self._notes: Counter[str] = Counter()

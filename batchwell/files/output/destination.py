@@ -25,6 +25,8 @@ PART_BYTES = 2**29
 
 _FIRST_PART = "part-00000.parquet"
 _PART = re.compile(r"part-\d{5,}\.parquet|\.DS_Store|")
+# Of a manifest, an error file, and a batch's error file.
+_OUR_STARTS = (b'{\n  "version"', b'{"row":', b'{"id":"batch_req_')
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 _CHOICES = ".parquet, .jsonl, .csv, .tsv or .npy, or with / for a folder of Parquet parts"
 
@@ -58,9 +60,9 @@ class Destination:
         self.keeps_input = self._write is not writers.array
 
     def require_free(self) -> None:
-        for place, start in ((self.manifest, b'{\n  "version"'), (self.errors, b'{"row":')):
+        for place in (self.manifest, self.errors):
             info = place.info()
-            if info and (info["type"] == "directory" or not _begins(place, start)):
+            if info and (info["type"] == "directory" or not _is_ours(place)):
                 raise InputError(f"{place} is in the way, and no job made it. Move it.")
         if (info := self.place.info()) is None:
             return
@@ -108,7 +110,7 @@ class Destination:
         staged = self.partial / f"{STAGED}.errors"
         with staged.writer() as file:
             for part in parts:
-                file.writelines(part[ERROR].drop_null().to_pylist())
+                file.writelines(self._error_lines(part))
         staged.move_to(self.errors)
 
     def has_arrived(self) -> bool:
@@ -152,14 +154,17 @@ class Destination:
                     "or leave the column out with --keep."
                 ) from error
 
+    def _error_lines(self, table: pa.Table) -> Iterable[bytes]:
+        return table[ERROR].drop_null().to_pylist()
+
     def _laid_out(self, table: pa.Table) -> pa.Table:
         kept = {name: table[name] for name in tables.users_columns(table)}
         return pa.table(kept | layout.outputs(table, self._plan.output_column, kept))
 
 
-def _begins(place: Place, start: bytes) -> bool:
+def _is_ours(place: Place) -> bool:
     with place.reader() as file:
-        return file.read(len(start)) == start
+        return file.read(max(map(len, _OUR_STARTS))).startswith(_OUR_STARTS)
 
 
 def _parts(rest: Iterator[pa.Table]) -> Iterator[Iterator[pa.Table]]:

@@ -9,6 +9,7 @@ import pyarrow as pa
 from batchwell.errors import InputError
 from batchwell.files.input.readers import arrays, delimited, header, ipc, json_rows, lines, parquet
 from batchwell.files.input.readers.file import File
+from batchwell.files.plan import OPENAI_BATCH
 
 TABLES = {f".{name}": name for name in ("csv", "tsv", "json", "jsonl", "parquet", "xlsx", "npy")}
 TABLES |= {".npz": "npz", ".ndjson": "jsonl", ".pq": "parquet", ".xlsm": "xlsx", ".tab": "tsv"}
@@ -34,6 +35,7 @@ _READERS: dict[str, Callable[[File], Iterator[pa.Table]]] = {
     "json": json_rows.read,
     "jsonl": json_rows.read,
     "lines": lines.read,
+    OPENAI_BATCH: lines.read_any,
     "parquet": parquet.read,
     "arrow": ipc.read,
     "xlsx": _workbook,

@@ -11,9 +11,14 @@ from batchwell.files.input.readers.file import FRAGMENT_ROWS, File
 
 
 def read(file: File) -> Iterator[pa.Table]:
-    text = file.text
-    if not text.head:
+    if not file.text.head:
         raise InputError("it is empty.")
+    return read_any(file)
+
+
+def read_any(file: File) -> Iterator[pa.Table]:
+    """Even if there are none."""
+    text = file.text
     rows: list[str] = []
     blocks_read = 1
     for row in _without_last_blanks(text.lines()):

@@ -1,0 +1,96 @@
+"""What a job sends to the model for its rows, and what it makes of the outputs."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from batchwell.files.causes import Causes
+from batchwell.files.inflight import answers, outcome
+from batchwell.files.inflight.outcome import Outcome
+from batchwell.files.input.feed import Feed, Section
+from batchwell.files.input.source import RowSource
+from batchwell.files.output.manifest import ModelVersion
+from batchwell.files.plan import Plan
+from batchwell.partial import PartialResult
+
+
+class Workload(Protocol):
+    model: str | None
+    """None for the workers' default."""
+    params: dict[str, Any]
+    schema: pa.Schema
+    """Of the outcomes' tables, as far as it is known before the first. `begin` may change it."""
+    rows_in_memory: int | None = None
+    """All of its rows, if none has to be read."""
+
+    @property
+    def total(self) -> int | None: ...
+
+    @property
+    def next_row(self) -> int: ...
+
+    def begin(self, model: ModelVersion) -> None:
+        """The model is ready. Raises if it cannot take these rows."""
+
+    def skip(self, rows: int, committed: pa.Schema, check: Callable[[], None]) -> None:
+        """Pass over the rows that an earlier run has committed, with the schema `committed`."""
+
+    def take(self, rows: int, nbytes: int) -> Section | None:
+        """The next section, of about this size, or None once the input has ended."""
+
+    def outcome(self, section: Section, result: PartialResult | None, causes: Causes) -> Outcome:
+        """`result` is None if the section had nothing to send. `causes` learns of the failures."""
+
+    def advice(self) -> str | None:
+        """What to try, if the model has failed."""
+
+    def close(self) -> None: ...
+
+
+class TableWorkload(Workload):
+    """Some columns of each row are the model's input, and its output is a new column."""
+
+    def __init__(self, source: RowSource, plan: Plan, pydantic_model: Any = None) -> None:
+        """`pydantic_model` is the class from which the plan's schema was made."""
+        self._plan, self._note, self._pydantic_model = plan, source.note, pydantic_model
+        self.model, self._feed = plan.model, Feed(source, plan)
+        self.rows_in_memory = (source.estimate or 0) if source.is_in_memory else None
+        try:
+            self._expect(is_chat=False)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def total(self) -> int | None:
+        return self._feed.total
+
+    @property
+    def next_row(self) -> int:
+        return self._feed.next_row
+
+    def begin(self, model: ModelVersion) -> None:
+        answers.require_taken(self._plan, model, None not in self._feed.inputs)
+        if model.kind == answers.CHAT:
+            self._expect(is_chat=True)
+
+    def skip(self, rows: int, committed: pa.Schema, check: Callable[[], None]) -> None:
+        self._feed.skip(rows, committed, check)
+
+    def take(self, rows: int, nbytes: int) -> Section | None:
+        return self._feed.take(rows, nbytes)
+
+    def outcome(self, section: Section, result: PartialResult | None, causes: Causes) -> Outcome:
+        return outcome.of(section, result, causes, self._answers)
+
+    def advice(self) -> str | None:
+        return self._feed.advice_on_types()
+
+    def close(self) -> None:
+        self._feed.close()
+
+    def _expect(self, is_chat: bool) -> None:
+        self._answers = answers.of(self._plan, is_chat, self._pydantic_model, self._note)
+        self.params = self._answers.params if self._answers else self._plan.params
+        self.schema = outcome.initial_schema(self._feed.schema, self._answers)
