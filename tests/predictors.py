@@ -203,6 +203,16 @@ class Vectors(Predictor):
         return np.outer(numbers, [scale, 2 * scale]).astype(np.float32)
 
 
+class HeldVectors(Vectors):
+    """For a batch, whose lines have no parameters. Rows from 100 on wait for the file "open"."""
+
+    def load(self, device):
+        self.revision = Path("revision").read_text() if Path("revision").exists() else "1"
+
+    def predict(self, batch):
+        return super().predict(batch, scale=int(self.revision), log="calls", gate="open")
+
+
 class Divides(Predictor):
     """It fails in two places, with messages that differ from row to row."""
 

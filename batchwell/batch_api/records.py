@@ -13,6 +13,7 @@ from typing import Generic, Literal, TypeVar
 
 import msgspec
 
+from batchwell.api.faults import Fault
 from batchwell.data.formats import Format
 from batchwell.errors import StorageError, WireError
 from batchwell.storage.places import Place
@@ -45,15 +46,6 @@ class FileRecord(msgspec.Struct, kw_only=True):
     filename: str
     """Only a label."""
     purpose: str
-
-
-class Fault(msgspec.Struct):
-    """Why a batch has failed."""
-
-    code: str
-    message: str
-    param: str | None = None
-    line: int | None = None
 
 
 class BatchRecord(msgspec.Struct, kw_only=True):

@@ -4,6 +4,7 @@ A file's content stays while a batch reads it. A batch is written and then looks
 a file is withdrawn and then looks for batches, so if both happen at once, one sees the other.
 """
 
+import sys
 from contextlib import suppress
 
 from batchwell.batch_api import records
@@ -16,7 +17,7 @@ from batchwell.storage.places import Place
 
 
 class BatchStore:
-    def __init__(self, root: Place, max_bytes: int) -> None:
+    def __init__(self, root: Place, max_bytes: int = sys.maxsize) -> None:
         # fsspec would answer from an old listing, which misses what other gateways have written.
         root.fs.dircache.use_listings_cache = False
         self.root, self.files, self.batches = root, Files(root), Batches(root)

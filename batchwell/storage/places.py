@@ -111,6 +111,20 @@ class Place:
             file.write(data)
         staged.move_to(self)
 
+    def put_first(self, data: bytes) -> None:
+        """As `put`, unless the file exists. On a disk, its writers must share a lock."""
+        if self.info():
+            return
+        if self.is_local:
+            self.put(data, is_shared=True)
+            return
+        try:
+            with self.reaching("write"):
+                self.fs.pipe_file(self.path, data, mode="create")
+        except StorageError:
+            if not self.info():  # Stores differ in how they say that another was first.
+                raise
+
     def make_folder(self) -> None:
         if self.is_local:
             with self.reaching("make"):

@@ -9,10 +9,11 @@ import msgspec
 from msgspec import Meta
 
 from batchwell.api.endpoints import ENDPOINTS
+from batchwell.api.faults import Fault
 from batchwell.api.refusals import Refusal, wrong
 from batchwell.batch_api import records
 from batchwell.batch_api.batches import Batches
-from batchwell.batch_api.records import BATCH_PREFIX, KEPT_S, BatchRecord, Fault, Status
+from batchwell.batch_api.records import BATCH_PREFIX, KEPT_S, BatchRecord, Status
 from batchwell.data.failures import encodable
 from batchwell.errors import StorageError
 from client.gateway import files, paging, replies
