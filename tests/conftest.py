@@ -46,6 +46,7 @@ _LONGEST = [
     "chat_url",
     "chat",
     "predict_row",
+    "openai_chat",
     "embed",
     "resume",
     "capacity",

@@ -16,7 +16,8 @@ class Seen(NamedTuple):
 
     @property
     def text(self):
-        return self.body.get("prompt") or self.body["messages"][-1]["content"]
+        is_raw = "prompt" in self.body
+        return str(self.body["prompt"]) if is_raw else self.body["messages"][-1]["content"]
 
 
 def answer(text, reason="stop", **message):

@@ -21,6 +21,9 @@ from tokenizers import AddedToken, normalizers
 
 from batchwell import InputError, ModelLoadError
 from batchwell.config.settings import ModelSettings
+from batchwell.data import answer_schemas
+from batchwell.data.answer_schemas import require_valid
+from batchwell.data.failures import Fields
 from batchwell.kinds.llm.backend import Message
 from batchwell.kinds.llm.local import attention, loading
 from batchwell.kinds.llm.local.batching import Batcher, Sizes
@@ -412,6 +415,41 @@ def test_the_process_ends_if_the_engine_dies(source):
     )
     assert ran.returncode == 1 and "ZeroDivisionError" in ran.stderr
     assert "TimeoutError" not in ran.stderr
+
+
+def test_a_base_model_continues_raw_prompts_as_generate_does(tmp_path):
+    source = save(tmp_path, tokens={})
+    base, texts = load(source), ["How was</s> the", *SHARED.split()[:15], *ROWS]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model = transformers.AutoModelForCausalLM.from_pretrained(source)
+    prompts, expected = tokenizer(texts).input_ids, []
+    for ids in prompts:
+        whole = model.generate(torch.tensor([ids]), max_new_tokens=1, do_sample=False)[0]
+        before, after = (tokenizer.decode(each, skip_special_tokens=True) for each in (ids, whole))
+        expected.append(after.removeprefix(before).rstrip("\ufffd"))
+    assert any(text.startswith(" ") for text in expected)
+    for form in (texts, prompts):
+        found = ask(base, [{"prompt": each} for each in form], max_new_tokens=1, system="Unused")
+        assert [text.rstrip("\ufffd") for text in found] == expected
+    nearly_full = {"prompt": [5] * (CONTEXT - 3), "params": {"temperature": 0}}
+    (cut,) = ask(base, [nearly_full], as_openai=True, max_new_tokens=None)
+    assert (cut["finish_reason"], cut["completion_tokens"]) == ("length", 3)
+    message, beyond = ask(base, ["the ferry", {"prompt": [10**6]}])
+    assert "no chat template" in str(message) and "no weights" in str(beyond)
+
+
+def test_rows_have_their_own_parameters_and_share_the_check_of_a_schema(tmp_path):
+    chat, turns = load(save(tmp_path)), [{"role": "user", "content": "the ferry"}]
+    own = [{"schema": {"const": 1}}, {"schema": {"type": "thing"}}] * 20
+    own += [{"max_new_tokens": 2}, {"max_new_tokens": None}, {"details": False}, {"top_p": 2}]
+    with mock.patch.object(answer_schemas, "require_valid", wraps=require_valid) as validate:
+        found = ask(chat, [{"messages": turns, "params": each} for each in own], details=True)
+    assert validate.call_count == 2
+    *constrained, short, usual, details, top_p = found
+    assert [each["answer"] for each in constrained[::2]] == [1] * 20
+    assert {Fields.of(each).param for each in constrained[1::2]} == {"schema"}
+    assert (short["completion_tokens"], usual["completion_tokens"]) == (2, 12)
+    assert "whole call" in str(details) and "top_p" in str(top_p)
 
 
 def test_models_that_cannot_run_are_refused_with_what_to_use(tmp_path):

@@ -16,6 +16,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer
 
 from batchwell import InputError, ModelLoadError, PredictorError
+from batchwell.data.failures import Fields
 from batchwell.kinds.llm.engines import backend
 from batchwell.testing import InProcess
 from batchwell.weights import sources
@@ -142,8 +143,24 @@ def test_only_the_samplers_that_are_asked_for_apply(model):
 
 
 def test_a_prompt_that_is_too_long_fails_with_the_counts(model):
-    with pytest.raises(InputError, match=r"431 tokens.*256 tokens.*--ctx-size .* now 512"):
+    with pytest.raises(
+        InputError, match=r"431 tokens.*256 tokens.*--ctx-size .* now 512"
+    ) as caught:
         model.infer(["a " * 400])
+    assert Fields.of(caught.value).is_too_long
+
+
+def test_raw_prompts_and_openais_defaults(model):
+    texts = ["The capital of France is", [504, 3575, 282, 4649, 314]]
+    assert (
+        model.infer([{"prompt": each} for each in texts], {"max_new_tokens": 2}) == [" Paris."] * 2
+    )
+    nearly_full = {"messages": [{"role": "user", "content": "a " * 221}]}
+    (cut,) = model.infer([nearly_full | {"params": {"schema": CITY}}], {"as_openai": True})
+    assert (cut["answer"][0], cut["finish_reason"]) == ("{", "length")
+    for unfit in ("", [10**6]):
+        with pytest.raises(InputError):
+            model.infer([{"prompt": unfit}])
 
 
 def prompt_tokens(model, text):
@@ -167,6 +184,7 @@ def test_the_engine_is_private_and_serves_as_a_url(model, monkeypatch):
     monkeypatch.setenv("ITS_KEY", key)
     remote = InProcess("any", url=url, api_key_env="ITS_KEY")
     assert remote.infer(QUESTIONS[:2]) == ANSWERS[:2]
+    assert remote.infer([{"prompt": "1, 2, 3,"}], {"max_new_tokens": 2}) == [" 4"]
     assert "".join(piece for _, piece in remote.stream(QUESTIONS[:1])) == ANSWERS[0]
     assert remote.infer(QUESTIONS[:1], {"choices": ["Rome", "Paris"]}) == ["Paris"]
     assert remote.infer(QUESTIONS[:1], {"schema": CITY}) == [{"city": "Paris"}]
@@ -259,7 +277,7 @@ def flag(name):
     return sys.argv[sys.argv.index(name) + 1]
 
 def reply(request):
-    text = request.body["messages"][-1]["content"]
+    text = mock.Seen(0, {{}}, request.body).text
     if text == "die":
         os._exit(3)
     if text == "break":

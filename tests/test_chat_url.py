@@ -12,6 +12,7 @@ from harness import until
 from openai_mock import USAGE, Mock, answer, hang_up, status, stream
 
 from batchwell import InputError, ModelLoadError, PredictorError
+from batchwell.data.failures import Fields
 from batchwell.kinds.llm.remote import retries
 from batchwell.launch import children
 from batchwell.testing import InProcess
@@ -42,6 +43,28 @@ def test_parameters_and_details_travel_in_openais_words(mock):
         **{"model": "its-name", "messages": messages, "max_tokens": 9, "temperature": 0.5},
         **{"top_p": 0.9, "top_k": 4, "seed": 0, "stop": ["\n"]},
     }
+
+
+def test_a_server_of_a_base_model_loads_and_continues_texts(mock):
+    mock.script["Say OK."] = [status(400, "No chat template")]
+    assert load(mock).infer([{"prompt": "a<|im_end|>"}]) == ["A<|IM_END|>"]
+
+
+@pytest.mark.parametrize(
+    ("error", "blame"),
+    [
+        ({"code": "context_length_exceeded", "param": "messages"}, (None, True)),
+        ({"code": 400, "param": "input_tokens"}, (None, True)),
+        ({"param": "max_tokens"}, ("max_new_tokens", False)),
+        ({"message": "The context length is exceeded"}, (None, False)),
+    ],
+)
+def test_the_fields_of_a_servers_refusal_tell_its_cause(mock, error, blame):
+    mock.script["hi"] = [lambda request: request.send(400, json.dumps({"error": error}))]
+    with pytest.raises(InputError) as caught:
+        load(mock).infer(["hi"])
+    fields = Fields.of(caught.value)
+    assert (fields.param, fields.is_too_long) == blame
 
 
 def test_it_has_an_example_which_loading_does_not_send(mock):

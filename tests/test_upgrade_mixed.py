@@ -139,3 +139,9 @@ def test_the_gateway_names_the_row_that_a_pipeline_fails(http, first, second, ro
 def test_the_gateway_blames_params_when_an_old_worker_knows_no_such_parameter(http, model, start):
     status, field, message = refusal(http.infer([1], model, params={"minus": 1}))
     assert (status, field) == (400, "params") and message.startswith(f"params: {start}")
+
+
+def test_chat_with_a_model_on_the_releases_worker_is_refused(http):
+    body = {"model": "old", "messages": [{"role": "user", "content": "hi"}]}
+    error = http.post("/v1/chat/completions", json=body).json()["error"]
+    assert error["param"] == "model" and "release 0.1" in error["message"]

@@ -17,6 +17,11 @@ from batchwell.data.batches import Batch
 # The rows of one request. Each is a copy of its prompt and its parameters.
 _MOST_ANSWERS, _MOST_CHARACTERS = 2048, 2**26
 _SEEDS = 2**32 - 1
+_OTHER_KINDS = {
+    "generate": 'of the kind "generate". Set kind = "chat", which also runs base models, on '
+    "workers newer than release 0.1. Or use /v1/infer",
+    None: "your own predictor, or is on a worker of release 0.1. Use /v1/infer, or upgrade it",
+}
 
 IGNORED = Meta(description="Ignored.")
 UNSUPPORTED = Meta(description="Not supported: refused unless it asks for nothing.")
@@ -85,11 +90,8 @@ class GenerationRequest(Request, kw_only=True):
     def params(cls, model: str, kind: str | None) -> dict[str, Any]:
         if kind == "chat":
             return {"as_openai": True}
-        what, advice = {
-            "generate": ('of the kind "generate"', 'Set kind = "chat", even for a base model.'),
-            None: ("your own predictor, or on a worker of release 0.1", "Use /v1/infer."),
-        }.get(kind, (f'of the kind "{kind}"', "Use /v1/infer."))
-        raise wrong("model", f'{cls.path} needs the kind "chat", and {model!r} is {what}. {advice}')
+        what = _OTHER_KINDS.get(kind, f'of the kind "{kind}". Use /v1/infer')
+        raise wrong("model", f'{cls.path} needs the kind "chat", and {model!r} is {what}.')
 
     def prompts(self) -> list[dict[str, Any]]:
         """Each is a row, but for its parameters."""
@@ -111,7 +113,7 @@ class GenerationRequest(Request, kw_only=True):
             problem = f"it asks for {answers:,} answers, and the limit is {_MOST_ANSWERS:,}."
             raise wrong("n" if n > 1 else self.field_names.batch, problem)
         if answers > 1 and n * len(str(prompts)) + answers * len(str(params)) > _MOST_CHARACTERS:
-            problem = f"the prompts of its {answers:,} answers exceed {_MOST_CHARACTERS:,} letters."
+            problem = f"its {answers:,} answers' prompts exceed {_MOST_CHARACTERS:,} characters."
             raise wrong("n" if n > 1 else self.field_names.batch, problem)
         seeded = [params | self._seed(sample) for sample in range(n)]
         return [prompt | {"params": each} for prompt in prompts for each in seeded]

@@ -98,7 +98,7 @@ def _encoded(schema: dict[str, Any]) -> str:
         raise InputError(f"The schema is not JSON: {error}.") from None
 
 
-@lru_cache(64)
+@lru_cache(256)
 def _validator(encoded: str) -> Any:
     try:
         import jsonschema  # A caller that sends no schema need not have it.

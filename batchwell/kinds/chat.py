@@ -1,16 +1,14 @@
 """kind = "chat": an instruct model answers each row, in this process or on a server."""
 
-import asyncio
 import pkgutil
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, ClassVar
 
-from batchwell.data import answer_schemas, failures
-from batchwell.errors import InputError
 from batchwell.kinds.kind import Kind
 from batchwell.kinds.llm import answers, rows
 from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Prompt, Raw
+from batchwell.kinds.llm.checks import Checks
 from batchwell.system import progress
 
 _OPENAI_CHAT = {"temperature": 1, "max_new_tokens": None}
@@ -29,10 +27,11 @@ class Chat(Kind[ChatParams]):
         self._backend: Backend = start(self, device)
         self.precision, self.revision = self._backend.precision, self._backend.revision
         self.slots, self.spare_slots = self._backend.slots, self._backend.spare_slots
+        self._checks = Checks(self._backend)
         self.check_params()
 
     def check_params(self, **params: Any) -> None:
-        self._check(self.params(params))
+        self._checks.of_call(self.params(params))
 
     async def predict_row(self, row: Any, **params: Any) -> Any:
         prompt, asked = await self._read(row, params)
@@ -47,29 +46,17 @@ class Chat(Kind[ChatParams]):
                 if isinstance(piece, str) or asked.details:
                     yield piece
 
-    def _check(self, asked: ChatParams) -> None:
-        if asked.choices and asked.schema is not None:
-            raise InputError("give choices or a schema, and not both.")
-        if asked.stops and asked.constraint:
-            error = InputError("stop does not go with choices or a schema, which end the answer.")
-            raise failures.blaming("stop", error)
-        try:
-            if asked.schema is not None:
-                answer_schemas.require_valid(asked.schema)
-            self._backend.check(asked)
-        except InputError as error:
-            raise failures.blaming(asked.constraint or "", error) from None
-
     async def _read(self, row: Any, params: dict[str, Any]) -> tuple[Prompt, ChatParams]:
         """A row's own parameters overrule the call's, and those the model's `options`."""
         prompt, own = rows.read(row)
-        given = self._defaults | params | own
+        given = self._defaults | params
         if given.get("as_openai"):
             defaults = _OPENAI_RAW if isinstance(prompt, Raw) else _OPENAI_CHAT
-            given = defaults | given | {"details": True}
-        asked = self.params(given)
-        if own and asked.constraint:  # A new schema would hold up every row while it compiles.
-            await asyncio.to_thread(self._check, asked)
+            asked = self.params(defaults | given | own | {"details": True})
+        else:  # A table has nulls for the parameters that only its other rows name.
+            asked = self.params(given | {k: v for k, v in own.items() if v is not None})
+        if own:
+            await self._checks.of_row(asked)
         return rows.with_system(prompt, asked.system), asked
 
     async def _answer(

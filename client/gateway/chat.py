@@ -43,12 +43,12 @@ async def _answer(call: Call, endpoint: type[GenerationRequest]) -> Reply:
     name, served = await call.context.find(asked.model)
     work = rows, name, asked.params(name, served.kind)
     if asked.stream:
-        return Reply(_events(asked, name, call.context.stream(*work)), EVENTS)
+        return Reply(_events(asked, name, len(rows), call.context.stream(*work)), EVENTS)
     return replies.of(asked.response(name, served.kind, await call.gateway.client.ainfer(*work)))
 
 
 async def _events(
-    asked: GenerationRequest, model: str, pieces: AsyncGenerator[tuple[int, Any], None]
+    asked: GenerationRequest, model: str, rows: int, pieces: AsyncGenerator[tuple[int, Any], None]
 ) -> AsyncGenerator[bytes, None]:
     """Nothing is sent before the model's first piece, so that a refusal still has its status."""
     chunk = asked.envelope(asked.chunk_object, model)
@@ -65,8 +65,10 @@ async def _events(
             for choice in asked.chunk_choices(row, text, reason, is_first=row not in begun):
                 yield _event(replace(chunk, choices=[choice]))
             begun.add(row)
+    # It raises if a row has had no output, so that such a stream never ends as if it were whole.
+    usage = asked.usage([output_of(outputs.get(row), model) for row in range(rows)])
     if counts_tokens:
-        yield _event(replace(chunk, usage=asked.usage([outputs[row] for row in sorted(outputs)])))
+        yield _event(replace(chunk, usage=usage))
     yield b"data: [DONE]\n\n"
 
 

@@ -6,12 +6,16 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol
 import msgspec
 from msgspec import Meta
 
+KEPT_CONSTRAINTS = 256
+"""How many stay compiled. Each row in flight may have its own."""
+
 _Text = Annotated[str, Meta(min_length=1)]
 
 
 class ChatParams(msgspec.Struct, frozen=True):
     system: str | None = None
     max_new_tokens: Annotated[int, Meta(ge=1, le=1_000_000)] | None = 512
+    """With None, only the context limits the answer."""
     temperature: Annotated[float, Meta(ge=0, le=10)] = 0
     top_p: Annotated[float, Meta(gt=0, le=1)] = 1
     top_k: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
@@ -21,6 +25,7 @@ class ChatParams(msgspec.Struct, frozen=True):
     schema: dict[str, Any] | None = None
     details: bool = False
     as_openai: bool = False
+    """OpenAI's defaults, and its answers: always a text with `details`, even if it is cut off."""
 
     @property
     def stops(self) -> list[str]:

@@ -36,6 +36,8 @@ def read(row: Any) -> tuple[Prompt, dict[str, Any]]:
         raise InputError(f"{_FORMS}.")
     if found.messages == []:
         raise InputError("The list of messages is empty.")
+    if found.prompt == "":  # Backends differ in what they make of one.
+        raise InputError("The prompt is empty.")
     params = found.params or {}
     for name in params.keys() & _OF_THE_CALL:
         raise failures.blaming(name, InputError(f"{name} is for a whole call, and not a row."))

@@ -10,7 +10,7 @@ from batchwell.config.settings import ModelSettings
 from batchwell.data import failures
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds.llm import special_tokens
-from batchwell.kinds.llm.backend import ChatParams
+from batchwell.kinds.llm.backend import KEPT_CONSTRAINTS, ChatParams
 from batchwell.kinds.llm.engines import gguf_header, grammars
 from batchwell.kinds.llm.engines.engine import MODEL, Engine, Launch
 from batchwell.kinds.llm.remote import api
@@ -19,7 +19,6 @@ from batchwell.weights import detection
 _CPU_SLOTS, _GPU_SLOTS = 8, 16
 # llama.cpp takes the memory for every slot's whole context when it starts.
 _SLOT_TOKENS = 4096
-_KEPT_GRAMMARS = 64
 _PRECISIONS = {None: None, 0: "fp32", 1: "fp16", 32: "bf16"}
 _UNKNOWN, _CONTROL, _USER_DEFINED = 2, 3, 4
 
@@ -99,7 +98,7 @@ class LlamaCpp(Engine):
                 grammar = await grammars.of_schema(server, schema)
             except InputError as error:
                 raise failures.blaming("schema", error) from None
-            if len(self._grammars) == _KEPT_GRAMMARS:
+            if len(self._grammars) >= KEPT_CONSTRAINTS:
                 self._grammars.clear()
             self._grammars[key] = grammar
         return self._grammars[key]

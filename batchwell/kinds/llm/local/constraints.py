@@ -8,7 +8,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from batchwell.errors import InputError
-from batchwell.kinds.llm.backend import ChatParams
+from batchwell.kinds.llm.backend import KEPT_CONSTRAINTS, ChatParams
 
 # Whitespace is fixed, as a small model may add it without end. Models expect these two spaces.
 _JSON: Any = {
@@ -25,7 +25,7 @@ _OPENING = {"additionalProperties", "patternProperties", "minProperties", "uneva
 class Constraints:
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._compile = lru_cache(64)(self._matcher)
+        self._compile = lru_cache(KEPT_CONSTRAINTS)(self._matcher)
 
     def compiled(self, asked: ChatParams) -> LLMatcher | None:
         """It is shared, so each row takes a copy."""
