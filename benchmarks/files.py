@@ -79,13 +79,15 @@ def scale(trial: Trial) -> Lines:
             worker = psutil.Process(cluster.workers["gpu0"].pid)
             command, command_mb = trial.command(cluster.url, input, output), 0.0
             while command.poll() is None:
-                command_mb = max(command_mb, _peak_mb(command.pid))
+                command_mb = max(command_mb, rig.peak_mb(command.pid))
                 time.sleep(0.02)
             memory: Any = cluster.store.redis.info("memory")
             measured = {
                 "time, s": json.loads(command.communicate()[0])["seconds"],
                 "the command's peak, MB": command_mb,
-                "the worker's peak, MB": sum(_peak_mb(p.pid) for p in [worker, *worker.children()]),
+                "the worker's peak, MB": sum(
+                    rig.peak_mb(p.pid) for p in [worker, *worker.children()]
+                ),
                 "Redis's peak, MB": memory["used_memory_peak"] / 1e6,
             }
         _check(output, rows)
@@ -207,12 +209,6 @@ def _check(output: Path, rows: int) -> None:
     assert len(table) == rows
     sample = table.take(np.linspace(0, rows - 1, 100, dtype=int)).to_pydict()
     np.testing.assert_array_equal(np.array(sample["output"]), cheap_vectors(sample["text"]))
-
-
-def _peak_mb(pid: int) -> float:
-    with suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3
-    return 0.0
 
 
 def _committed(output: Path) -> int:

@@ -30,6 +30,13 @@ class Known(Predictor):
         return known_answers(batch)
 
 
+class KnownTexts(Predictor):
+    """As `Known`, for the text of an integer."""
+
+    def predict(self, batch: Any, **params: Any) -> Any:
+        return Known().predict(list(map(int, batch)), row_s=0.002)[:, :2]
+
+
 def known_answers(rows: Any) -> Any:
     """Wide enough that a request's outputs travel inline or by reference, depending on its size."""
     return np.asarray(rows)[:, None] * np.arange(1, 257)

@@ -29,13 +29,14 @@ class Rig:
         self._flags *= is_durable
         self.url = f"redis://{children.LOOPBACK}:{self._port}/0"
         self.workers: dict[str, Child] = {}
+        self.gateways: dict[int, Child] = {}
         self.log = folder / "workers.log"
         (folder / "batchwell.toml").write_text(f"{settings}\n{_MODEL}")
         self._running_redis = stack.enter_context(ExitStack())
         self.start_redis()
         self.client = stack.enter_context(Client(self.url))
         self.store = stack.enter_context(App("rig", self.url)).store
-        stack.callback(self._kill_workers)
+        stack.callback(self._kill_all)
 
     def start_redis(self) -> None:
         self.redis = self._running_redis.enter_context(private_redis(self._port, *self._flags))
@@ -45,16 +46,23 @@ class Rig:
         self._running_redis.close()
 
     def start_worker(self, queue: str) -> None:
-        command = [sys.executable, "-m", "tasks", "--quiet", "worker", "-Q", queue]
+        command = ["tasks", "--quiet", "worker", "-Q", queue]
+        self.workers[queue] = self._start(f"The worker for {queue}", command)
+
+    def start_gateway(self, port: int, files: str | None = None) -> None:
+        flags = [f"--port={port}", f"--files={files or self._folder / 'files'}", "--no-access-log"]
+        self.gateways[port] = self._start(f"The gateway on {port}", ["client", "serve", *flags])
+
+    def _start(self, name: str, module: list[str]) -> Child:
         variables = os.environ | {
             "BATCHWELL_REDIS_URL": self.url,
             "BATCHWELL_CONFIG": str(self._folder / "batchwell.toml"),
             "BATCHWELL_DEVICE": "cpu",
         }
         with self.log.open("ab") as log:
-            self.workers[queue] = Child(
-                f"The worker for {queue}",
-                command,
+            return Child(
+                name,
+                [sys.executable, "-m", *module],
                 env=variables,
                 cwd=Path(__file__).parents[1],
                 stdout=log,
@@ -72,10 +80,10 @@ class Rig:
         workers = list(self.workers.values())
         children.wait_until(lambda: len(self.ready()) == len(workers), workers)
 
-    def _kill_workers(self) -> None:
-        for worker in self.workers.values():
-            worker.kill()
-            worker.wait()
+    def _kill_all(self) -> None:
+        for child in (*self.workers.values(), *self.gateways.values()):
+            child.kill()
+            child.wait()
 
 
 @contextmanager
@@ -86,3 +94,9 @@ def running(workers: int, settings: str = "", is_durable: bool = True) -> Iterat
             rig.start_worker(f"gpu{number}")
         rig.await_ready()
         yield rig
+
+
+def peak_mb(pid: int) -> float:
+    with suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1e3
+    return 0.0
