@@ -6,7 +6,7 @@ RUN pip install --no-cache-dir --constraint /src/requirements/constraints.txt to
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/requirements/constraints.txt '/src[audio,images,s3]' \
     && useradd --create-home --uid 10001 batchwell \
-    && install --directory --owner batchwell /cache /models
+    && install --directory --owner batchwell /cache /files /models
 
 USER batchwell
 ENV HF_HOME=/cache BATCHWELL_CACHE=/cache/batchwell

@@ -90,7 +90,8 @@ services:
   gateway:
     <<: *service
     # It will not start on this address without a key.
-    command: batchwell serve --host 0.0.0.0
+    command: batchwell serve --host 0.0.0.0 --files /files
+    volumes: ["files:/files"]
     stop_grace_period: 30s
     environment:
       <<: *redis-url
@@ -105,5 +106,6 @@ services:
     ports: ["127.0.0.1:8000:8000"]
 
 volumes:
+  files:
   model-cache:
   redis-data:

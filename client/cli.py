@@ -11,11 +11,12 @@ from rich.text import Text
 
 from batchwell import __version__
 from batchwell.celery_ext.app import App
-from batchwell.config import address
+from batchwell.config import address, environment
 from batchwell.config.address import DEFAULT_URL, Address
 from batchwell.errors import BatchwellError, ConfigError
 from batchwell.launch import children
 from batchwell.launch.cluster import LocalCluster
+from batchwell.storage import places
 from client import doctor as checks
 from client import jobs, models, run, serve, tables, terminal, trying
 from client import status as report
@@ -90,6 +91,13 @@ def up(
         int | None, _port_option("The gateway's. Default: 8000, or any if it is taken.")
     ] = None,
     gateway: Annotated[bool, typer.Option(help="Start the gateway.")] = True,
+    files: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER_OR_URL",
+            help='The gateway\'s store. Default: ~/.local/share/batchwell/files-PORT. "" for none.',
+        ),
+    ] = None,
 ) -> None:
     """Start Redis if none is configured, a worker for each GPU, Flower and the gateway.
 
@@ -111,7 +119,11 @@ def up(
         if flower_port:
             console.print(f"Flower: http://{children.LOOPBACK}:{flower_port}")
         if port:
-            cluster.start_gateway(port)
+            # Two clusters on one store would each run its batches, and no two have the same port.
+            files = str(environment.data() / f"files-{port}") if files is None else files
+            if files:
+                console.print(Text(f"Files: {places.shown(files)}"), soft_wrap=True)
+            cluster.start_gateway(port, files)
         cluster.watch()
 
 

@@ -24,6 +24,7 @@ for name in list(os.environ):
         del os.environ[name]
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["BATCHWELL_CACHE"] = str(ROOT / ".pytest_cache/batchwell")
+os.environ["XDG_DATA_HOME"] = str(ROOT / ".pytest_cache/data")
 # Several tests share the cores, and torch's idle threads would spin on them.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"

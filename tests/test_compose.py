@@ -41,6 +41,11 @@ def test_ports_are_on_loopback_and_each_gpu_worker_has_its_card(services):
     assert "deploy" not in services["cpu"]
 
 
+def test_the_gateways_files_are_on_a_volume(services):
+    (volume,) = services["gateway"]["volumes"]
+    assert services["gateway"]["command"][-2:] == ["--files", volume["target"]]
+
+
 def test_the_gateway_will_not_start_without_its_key(services, site):
     gateway = services["gateway"]
     done = site.run(
@@ -75,7 +80,7 @@ def test_the_services_own_commands_work_together_on_loopback(services, tmp_path)
         assert "warning" not in site.run("batchwell", "doctor").stdout
 
         gateway_port = children.free_port()
-        start("gateway", "--host=127.0.0.1", f"--port={gateway_port}")
+        start("gateway", "--host=127.0.0.1", f"--port={gateway_port}", "--files=files")
         _, *check = services["gateway"]["healthcheck"]["test"]
         check = [part.replace(":8000", f":{gateway_port}") for part in check]
         until(lambda: site.run(*check).returncode == 0)

@@ -33,11 +33,14 @@ class Files:
 
     def ids(self) -> list[str]:
         """Oldest first, with those that have expired and are yet to be removed."""
-        names = (name for name in self.folder.names() if name.endswith(".json"))
-        ids = (name.removesuffix(".json") for name in names)
-        found = sorted(id for id in ids if records.is_id(id, FILE_PREFIX))
+        found = sorted(_ids(self.folder.names(), ".json"))
         self._records.keep_only(found)
         return found
+
+    def orphans(self) -> set[str]:
+        """The ids of content that has no record."""
+        names = self.folder.names()
+        return _ids(names, ".data") - _ids(names, ".json")
 
     def read(self, ids: list[str]) -> list[FileRecord]:
         """Of files that have just been listed."""
@@ -48,3 +51,8 @@ class Files:
 
     def _place(self, id: str) -> Place:
         return self.folder / f"{id}.json"
+
+
+def _ids(names: list[str], suffix: str) -> set[str]:
+    stems = (name.removesuffix(suffix) for name in names if name.endswith(suffix))
+    return {stem for stem in stems if records.is_id(stem, FILE_PREFIX)}

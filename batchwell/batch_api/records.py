@@ -89,6 +89,10 @@ def new_id(prefix: str) -> str:
     return f"{prefix}{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
 
 
+def made_at(id: str) -> float:
+    return int(id[-32:-18], 16) / 1e6
+
+
 def is_id(text: str, prefix: str) -> bool:
     """Nothing else may become part of a path."""
     return re.fullmatch(rf"{prefix}[0-9a-f]{{32}}", text) is not None

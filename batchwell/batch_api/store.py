@@ -22,6 +22,7 @@ class BatchStore:
         root.fs.dircache.use_listings_cache = False
         self.root, self.files, self.batches = root, Files(root), Batches(root)
         self.space = Space(root, max_bytes)
+        self._ended = records.Cache(self.batches.get)
 
     def prepare(self) -> None:
         """Make its folders, and check that it can be written."""
@@ -45,3 +46,7 @@ class BatchStore:
     def running(self) -> list[BatchRecord]:
         """Raises if one cannot be read, as nobody can then tell which content it needs."""
         return list(filter(None, map(self.batches.get, self.batches.running_ids())))
+
+    def ended(self) -> list[BatchRecord]:
+        self._ended.keep_only(ids := self.batches.ended_ids())
+        return self._ended.of(ids)

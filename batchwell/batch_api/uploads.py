@@ -1,6 +1,7 @@
 """A file on its way into the store. One thread at a time may use it."""
 
 import time
+from contextlib import suppress
 from typing import BinaryIO
 
 from batchwell.batch_api import records
@@ -48,7 +49,6 @@ class Upload:
         self._writer.close()
         if (info := self._content.info()) is None or info["size"] != self._size:
             raise StorageError("The upload stalled for so long that it was cleaned up.")
-        self._space.release(self._id, self._claimed)
         return FileRecord(
             id=self._id,
             bytes=self._size,
@@ -57,6 +57,12 @@ class Upload:
             filename=filename,
             purpose=purpose,
         )
+
+    def publish(self, record: FileRecord) -> None:
+        """The claim goes last, as it keeps the clean-up from content that has no record yet."""
+        self._files.publish(record)
+        with suppress(StorageError):  # The clean-up releases it.
+            self._space.release(self._id, self._claimed)
 
     def discard(self) -> None:
         """Undo whatever was done. The claim goes last, as it leads the clean-up to the rest."""

@@ -41,3 +41,8 @@ def cache() -> Path:
     """The folder for files that may be deleted at any time, such as measured speeds."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "batchwell")
     return Path(os.path.expanduser(variable("CACHE") or usual))  # noqa: PTH111  There may be no home.
+
+
+def data() -> Path:
+    """The folder for what must outlast a restart, unless the user names another."""
+    return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "batchwell")

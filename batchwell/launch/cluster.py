@@ -80,10 +80,10 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def start_gateway(self, port: int) -> Child:
+    def start_gateway(self, port: int, files: str = "") -> Child:
         """The gateway stops before the workers, so that they can answer its last requests."""
         flower = f"http://{LOOPBACK}:{self._flower_port}" if self._flower_port else ""
-        flags = (f"--port={port}", f"--flower-url={flower}", "--no-access-log")
+        flags = (f"--port={port}", f"--flower-url={flower}", f"--files={files}", "--no-access-log")
         gateway = self._start("The gateway", "client", "serve", *flags)
         self._stack.callback(children.stop, [gateway])
         children.wait_until(lambda: children.is_listening(port), self.children)

@@ -73,7 +73,7 @@ async def create_file(call: Call) -> Reply:
         asked = await forms.read(call, FileForm, partial(creation.step, upload.write))
         async with bodies.until_hang_up(call.request, call.context):
             record = await creation.step(upload.finish, asked.file, asked.purpose, asked.kept_s)
-            await creation.commit(store.files.publish, record)
+            await creation.commit(upload.publish, record)
     return replies.of(_shown(record))
 
 

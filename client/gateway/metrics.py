@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily as Counter
 from prometheus_client.core import GaugeMetricFamily as Gauge
 from prometheus_client.core import HistogramMetricFamily, Metric
 
+from batchwell.batch_api.overview import Overview
 from batchwell.data.usage import ROWS, SECONDS, Histogram
 from batchwell.store.registry import ServedModel, WorkerReport
 from client.gateway import snapshots
@@ -52,6 +53,8 @@ async def metrics(call: Call) -> Reply:
     gateway = call.gateway
     now = await snapshots.take(gateway)
     own = list(_of_the_gateway(gateway, now))
+    if gateway.batch_service:
+        own += _of_the_batches(await gateway.batch_service.overview())
 
     def written() -> bytes:
         return generate_latest(_Families([*own, *_of_the_cluster(now)]))
@@ -69,6 +72,18 @@ def _of_the_gateway(gateway: Gateway, now: Snapshot) -> Iterator[Metric]:
     )
     durations = {(route,): each for route, each in gateway.durations.items()}
     yield _histograms("gateway_request_seconds", "Of those that succeeded.", "route", durations)
+
+
+def _of_the_batches(now: Overview | None) -> Iterator[Metric]:
+    yield _family(Gauge, "store_up", "1 if the store of files answers.", "", {(): now is not None})
+    if now is None:
+        return
+    batches = {(status,): count for status, count in now.by_status().items()}
+    yield _family(Gauge, "batches", "Those in the store of files.", "status", batches)
+    lines = {(state,): count for state, count in now.lines().items()}
+    yield _family(Gauge, "batch_lines", "The lines of those batches.", "state", lines)
+    yield _family(Gauge, "store_used_bytes", "Files and checkpoints.", "", {(): now.used_bytes})
+    yield _family(Gauge, "store_limit_bytes", "--max-store-bytes.", "", {(): now.max_bytes})
 
 
 def _of_the_cluster(now: Snapshot) -> Iterator[Metric]:

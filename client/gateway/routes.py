@@ -45,6 +45,7 @@ class Route:
     query: type | None = None
     gives: Any = None
     content_type: str = JSON
+    may_give_text: bool = False
     status: int = 200
     is_work: bool = False
     """Whether its requests count towards the concurrency limit."""

@@ -19,6 +19,7 @@ from batchwell import Client
 from batchwell.api.refusals import Refusal
 from batchwell.celery_ext.app import App
 from client.gateway import (
+    audio,
     batches,
     chat,
     files,
@@ -78,6 +79,7 @@ async def _serve(gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext 
         jobs.routes,
         chat.routes,
         openai.routes,
+        audio.routes,
         files.routes,
         batches.routes,
         rerank.routes,

@@ -6,6 +6,8 @@ from importlib import resources
 from typing import Any
 
 from batchwell import BatchwellError, JobReport, __version__
+from batchwell.batch_api.overview import Overview
+from batchwell.batch_api.records import BatchRecord
 from batchwell.files import figures
 from batchwell.store.registry import WorkerReport
 from client.gateway import replies, snapshots
@@ -15,7 +17,7 @@ from client.gateway.routes import Call, Routes
 
 routes = Routes("Pages")
 
-_MOST_JOBS = 50
+_MOST_JOBS, _MOST_BATCHES = 50, 20
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _JOB_KEYS = ("id", "state", "model", "output", "done", "total", "failed", "rows_per_s", "error")
 
@@ -42,6 +44,7 @@ async def status(call: Call) -> Reply:
     if not now.redis_error:
         with suppress(BatchwellError):  # The page's next poll reports the error.
             jobs = await asyncio.to_thread(gateway.client.jobs)
+    service = gateway.batch_service
     jobs.sort(key=lambda job: job.has_ended)
     return replies.of(
         {
@@ -53,6 +56,7 @@ async def status(call: Call) -> Reply:
             "queues": [queue._asdict() for queue in now.queues],
             "jobs": list(map(_job, jobs[:_MOST_JOBS])),
             "more_jobs": max(len(jobs) - _MOST_JOBS, 0),
+            "store": service and _store(await service.overview()),
             "history": list(gateway.catalog.history),
             "sample_every_s": SAMPLE_EVERY_S,
         }
@@ -62,6 +66,23 @@ async def status(call: Call) -> Reply:
 def _job(job: JobReport) -> dict[str, Any]:
     notes = list(filter(None, [figures.tokens(job), job.waiting]))
     return {key: getattr(job, key) for key in _JOB_KEYS} | {"notes": notes}
+
+
+def _store(now: Overview | None) -> dict[str, Any]:
+    if now is None:
+        return {"batches": None}
+    return {
+        "batches": list(map(_batch, now.batches[:_MOST_BATCHES])),
+        "more_batches": max(len(now.batches) - _MOST_BATCHES, 0),
+        "used_bytes": now.used_bytes,
+        "max_bytes": now.max_bytes,
+    }
+
+
+def _batch(batch: BatchRecord) -> dict[str, Any]:
+    keys = ("id", "endpoint", "model", "status", "total", "completed", "failed")
+    error = batch.errors[0].message if batch.errors else None
+    return {key: getattr(batch, key) for key in keys} | {"error": error}
 
 
 def _worker(worker: WorkerReport) -> dict[str, Any]:

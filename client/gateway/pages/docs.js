@@ -26,23 +26,30 @@ function fields(heading, schema) {
   return table([heading, "Type", ""], rows);
 }
 
-function command(method, path, body) {
+function command(method, path, body, form) {
   const url = address(".").href + path.slice(1).replace(/{(\w+)}/g, (_, name) => name.toUpperCase());
+  if (form) {
+    const examples = Object.entries(form.properties).filter(([, field]) => field.examples);
+    return `curl ${url} ${examples.map(([name, field]) => `-F ${name}=${field.examples[0]} `).join("")}-F file=@FILE`;
+  }
   if (!body) return `curl ${method === "get" ? "" : `-X ${method.toUpperCase()} `}${url}`;
   const examples = Object.entries(body.properties).filter(([, field]) => field.examples);
   return `curl ${url} -d '${JSON.stringify(Object.fromEntries(examples.map(([name, field]) => [name, field.examples[0]])))}'`;
 }
 
-function described({ method, path, summary, description, requestBody, responses }) {
+function described({ method, path, summary, description, parameters, requestBody, responses }) {
   const schemaOf = (part) => resolved(part?.content?.["application/json"]?.schema);
+  const form = resolved(requestBody?.content["multipart/form-data"]?.schema);
+  const query = parameters.filter((each) => each.in === "query").map(({ name, schema }) => [name, schema]);
   const statuses = Object.entries(responses).map(([status, response]) => [status, prose(response.description)]);
   return tag(
     "details",
     {},
     tag("summary", {}, tag("code", {}, `${method.toUpperCase()} ${path}`), prose(summary)),
     description ? tag("p", {}, prose(description)) : null,
-    tag("pre", {}, command(method, path, schemaOf(requestBody))),
-    fields("Request", schemaOf(requestBody)),
+    tag("pre", {}, command(method, path, schemaOf(requestBody), form)),
+    query.length ? fields("Query", { properties: Object.fromEntries(query) }) : null,
+    fields("Request", form ?? schemaOf(requestBody)),
     fields("Response", schemaOf(Object.values(responses)[0])),
     table(["Status", ""], statuses),
   );

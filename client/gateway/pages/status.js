@@ -2,11 +2,12 @@ import { load, shape, table, tag } from "./page.js";
 
 const EVERY_MS = 2000;
 const COLOURS = 6;
-const GOOD = ["ready", "done", "running"];
-const BAD = ["failed", "interrupted"];
+const GOOD = ["ready", "done", "running", "in_progress", "completed"];
+const BAD = ["failed", "interrupted", "expired"];
 
 const number = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 const percent = (share) => `${Math.round(share * 100)}%`;
+const gibibytes = (bytes) => number(bytes / 2 ** 30);
 const sum = (items, read) => items.reduce((total, item) => total + read(item), 0);
 const note = (text) => tag("p", { class: "quiet" }, text);
 
@@ -86,9 +87,26 @@ function jobs({ jobs, more_jobs }) {
   return [table(["Job", "Model", "State", "Rows", "Failed#", "Left#"], rows), ...more];
 }
 
+function batches({ store }) {
+  if (!store) return [note("Files and batches are off. Turn them on with: batchwell serve --files FOLDER_OR_URL")];
+  if (!store.batches) return [note("The store of files does not answer.")];
+  const rows = store.batches.map(({ id, endpoint, model, status, total, completed, failed, error }) => [
+    tag("span", {}, id, error && tag("small", { class: "bad" }, error)),
+    endpoint,
+    model ?? "",
+    badge(status),
+    total ? bar(completed + failed, total, `${number(completed + failed)} of ${number(total)}`) : "",
+    number(failed),
+  ]);
+  const more = store.more_batches ? `And ${number(store.more_batches)} more. ` : "";
+  return [
+    rows.length ? table(["Batch", "Endpoint", "Model", "Status", "Lines", "Failed#"], rows) : note("There is no batch."),
+    note(`${more}The store holds ${gibibytes(store.used_bytes)} of ${gibibytes(store.max_bytes)} GiB.`),
+  ];
+}
+
 function workers({ workers }) {
   if (!workers.length) return [note("No worker is up. Start one with: celery -A tasks worker -Q gpu0")];
-  const gibibytes = (bytes) => number(bytes / 2 ** 30);
   const rows = workers.map(({ name, state, device, device_name, memory, models, reload_errors }) => {
     const busy = Math.min(sum(Object.values(models), (model) => model.usage?.busy_share ?? 0), 1);
     const errors = Object.values(reload_errors).map((error) => tag("small", { class: "bad" }, error));
@@ -140,7 +158,7 @@ function show(status) {
   warn(status.trouble);
   document.getElementById("version").textContent = status.version;
   Object.assign(document.getElementById("flower"), { href: status.flower_url, hidden: !status.flower_url });
-  for (const [id, part] of Object.entries({ figures, throughput, jobs, workers, models, queues })) {
+  for (const [id, part] of Object.entries({ figures, throughput, jobs, batches, workers, models, queues })) {
     document.getElementById(id).replaceChildren(...part(status));
   }
 }
