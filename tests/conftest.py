@@ -1,8 +1,12 @@
 import gc
 import os
+import urllib.request
+from contextlib import suppress
+from unittest import mock
 
+import fsspec
 import pytest
-from harness import PROBE, ROOT, new_site
+from harness import PROBE, ROOT, new_site, program
 from hypothesis import HealthCheck, settings
 
 from batchwell.launch import children
@@ -117,3 +121,50 @@ def site(tmp_path):
     """A Redis of the test's own, and no worker yet."""
     with new_site(tmp_path) as site:
         yield site
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """A MinIO server, and the variables that lead to it."""
+    port = children.free_port()
+    url, key = f"http://127.0.0.1:{port}", "test-key-1234"
+    server = children.Child(
+        "MinIO",
+        [
+            program("minio"),
+            "server",
+            "--quiet",
+            "--address",
+            f"127.0.0.1:{port}",
+            tmp_path_factory.mktemp("s3"),
+        ],
+        env={
+            "HOME": str(tmp_path_factory.mktemp("home")),
+            "MINIO_UPDATE": "off",
+            "MINIO_BROWSER": "off",
+            "MINIO_ROOT_USER": key,
+            "MINIO_ROOT_PASSWORD": key,
+        },
+    )
+
+    def is_ready():
+        with suppress(OSError), urllib.request.urlopen(f"{url}/minio/health/cluster"):
+            return True
+
+    variables = {
+        "AWS_ENDPOINT_URL": url,
+        "AWS_ACCESS_KEY_ID": key,
+        "AWS_SECRET_ACCESS_KEY": key,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+    try:
+        children.wait_until(is_ready, [server])
+        with mock.patch.dict(os.environ, variables):
+            # An instance that an earlier module made would lead to that module's server.
+            fsspec.get_filesystem_class("s3").clear_instance_cache()
+            store = fsspec.filesystem("s3", use_listings_cache=False)
+            store.mkdir("bucket")
+            yield store
+    finally:
+        children.stop([server])

@@ -15,17 +15,21 @@ def test_up_runs_everything_and_leaves_nothing(site, number):
     site.write("tasks.py", "raise SystemExit('the application has its own tasks.py')")
     redis_port, flower_port, port = (children.free_port() for _ in range(3))
     ports = [f"--redis-port={redis_port}", f"--flower-port={flower_port}", f"--port={port}"]
-    up = site.start("batchwell", "up", *ports, BATCHWELL_REDIS_URL=None, TMPDIR=str(site.folder))
+    here = {"TMPDIR": str(site.folder), "XDG_DATA_HOME": str(site.folder / "data")}
+    up = site.start("batchwell", "up", *ports, BATCHWELL_REDIS_URL=None, **here)
     until(lambda: up.require_running() or "Gateway: http" in up.log())
     shown = Http(up, port, "http").get("/pages/status.json").json()
     assert (len(shown["workers"]), shown["flower_url"]) == (1, f"http://127.0.0.1:{flower_port}")
+    assert shown["store"]["batches"] == []
+    assert (files := site.folder / f"data/batchwell/files-{port}").is_dir()
+    assert f"Files: {files}" in up.log()
     url = f"redis://127.0.0.1:{redis_port}/0"
     assert f"export BATCHWELL_REDIS_URL={url}" in up.log()
     assert children.is_listening(flower_port)
     with batchwell.Client(url) as client:
         assert column(client.infer([1] * 20, timeout=60)) == [1] * 20
     family = psutil.Process(up.pid).children(recursive=True)
-    assert len(family) == 5
+    assert len(family) == 6
     sockets = [found for process in family for found in process.net_connections()]
     assert {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     up.send_signal(number)

@@ -7,8 +7,12 @@ import pytest
 from harness import PROBE, new_site, program, until
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
+from stores import stored_batch
 
 from batchwell import JobReport
+from batchwell.batch_api.records import Fault
+from batchwell.batch_api.store import BatchStore
+from batchwell.storage.places import Place
 
 MODELS = f"""
 default_model = "probe"
@@ -31,7 +35,8 @@ def site(tmp_path_factory):
     with new_site(tmp_path_factory.mktemp("views")) as site:
         site.configure(MODELS)
         worker = site.start_worker("gpu0", "-n", f'gpu0@"{MARKUP}')
-        site.http = site.gateway("--flower-url=http://127.0.0.1:1/flower", BATCHWELL_API_KEY="key")
+        flags = ["--flower-url=http://127.0.0.1:1/flower", "--files=store"]
+        site.http = site.gateway(*flags, BATCHWELL_API_KEY="key")
         site.http.headers["authorization"] = "Bearer key"
         site.await_ready(worker)
         yield site
@@ -167,9 +172,30 @@ def test_the_status_page_has_a_jobs_tokens_and_why_it_waits(site, page):
     expect(notes).to_have_text(["25 tokens/s (1,200 in, 30 out)", MARKUP])
 
 
+def test_batches_are_counted_and_shown(site, page):
+    store = BatchStore(Place.at(str(site.folder / "store")))
+    stored_batch(store, status="completed", ended_at=int(time.time()), total=9, completed=9)
+    fault = Fault("invalid_json_line", MARKUP)
+    stored_batch(store, status="failed", ended_at=int(time.time()), errors=[fault])
+    assert [metric(site, "batches", status=each) for each in ("failed", "expired")] == [1, 0]
+    assert metric(site, "batch_lines", state="completed") == 9
+    before = metric(site, "store_used_bytes")
+    site.http.post("/v1/files", data={"purpose": "batch"}, files={"file": bytes(9000)})
+    assert 9000 <= metric(site, "store_used_bytes") - before < 11_000
+    page.goto(site.http.url)
+    rows = page.locator("#batches tbody tr")
+    expect(rows).to_contain_text([MARKUP, "completed9 of 9"])
+    expect(page.locator("#batches")).to_contain_text("of 100 GiB")
+
+
 def test_the_openapi_page_has_a_command_that_works(site, page):
     page.goto(f"{site.http.url}/docs")
     page.get_by_text("POST /v1/infer").click()
     command = page.locator("details[open] pre").inner_text()
     done = site.run("sh", "-c", f"{command} -H 'Authorization: Bearer key'")
     assert '"row":"another"' in done.stdout
+    page.get_by_text("POST /v1/files").click()
+    command = page.locator("details[open] pre", has_text="/v1/files").inner_text()
+    site.write("FILE", "four")
+    done = site.run("sh", "-c", f"{command} -H 'Authorization: Bearer key'")
+    assert '"bytes":4' in done.stdout

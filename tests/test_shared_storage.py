@@ -1,8 +1,6 @@
 """File jobs on an object store, rows that workers read, and jobs that workers drive."""
 
 import io
-import os
-import urllib.request
 from contextlib import suppress
 from unittest import mock
 
@@ -10,57 +8,11 @@ import fsspec
 import pandas as pd
 import psutil
 import pytest
-from harness import DESCRIBES, FILE_MODELS, new_site, program, until
+from harness import DESCRIBES, FILE_MODELS, new_site, until
 from rows import beside, committed, json_lines, numbered, vectors, write_csv
 
 from batchwell import BatchwellError, ConfigError, InputError, StorageError
 from batchwell.config.roots import Roots
-from batchwell.launch import children
-
-
-@pytest.fixture(scope="module")
-def s3(tmp_path_factory):
-    """A MinIO server, and the variables that lead to it."""
-    port = children.free_port()
-    url, key = f"http://127.0.0.1:{port}", "test-key-1234"
-    server = children.Child(
-        "MinIO",
-        [
-            program("minio"),
-            "server",
-            "--quiet",
-            "--address",
-            f"127.0.0.1:{port}",
-            tmp_path_factory.mktemp("s3"),
-        ],
-        env={
-            "HOME": str(tmp_path_factory.mktemp("home")),
-            "MINIO_UPDATE": "off",
-            "MINIO_BROWSER": "off",
-            "MINIO_ROOT_USER": key,
-            "MINIO_ROOT_PASSWORD": key,
-        },
-    )
-
-    def is_ready():
-        with suppress(OSError), urllib.request.urlopen(f"{url}/minio/health/cluster"):
-            return True
-
-    variables = {
-        "AWS_ENDPOINT_URL": url,
-        "AWS_ACCESS_KEY_ID": key,
-        "AWS_SECRET_ACCESS_KEY": key,
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "AWS_DEFAULT_REGION": "us-east-1",
-    }
-    try:
-        children.wait_until(is_ready, [server])
-        with mock.patch.dict(os.environ, variables):
-            store = fsspec.filesystem("s3", use_listings_cache=False)
-            store.mkdir("bucket")
-            yield store
-    finally:
-        children.stop([server])
 
 
 @pytest.fixture(scope="module")
