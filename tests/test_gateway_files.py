@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -325,31 +326,40 @@ def test_no_deadline_leaves_a_file_or_a_batch_behind(http):
     for ids, create in creates:
         before, timeout = set(ids()), 0.0001
         while (reply := create(headers=FORM | {"x-timeout": str(timeout)})).status_code == 504:
-            timeout *= 1.3
-        until(lambda: set(ids()) - before == {reply.json()["id"]})  # noqa: B023
+            timeout *= 1.5
+        assert set(ids()) - before == {reply.json()["id"]}
 
 
-@pytest.mark.parametrize("is_in_time", [True, False])
-def test_a_write_that_outlasts_its_request_is_undone_after_it(is_in_time, monkeypatch):
-    context, steps, written = SimpleNamespace(may_retry=True), [], threading.Event()
-    monkeypatch.setattr(creating, "_UNDO_S", 60 if is_in_time else 0.01)
+@pytest.mark.parametrize(
+    ("is_in_time", "has_hung_up", "expected"),
+    [(True, False, "answer"), (False, False, "undo"), (True, True, "undo")],
+)
+def test_a_write_that_outlasts_its_deadline_is_answered_or_else_undone(
+    is_in_time, has_hung_up, expected, monkeypatch
+):
+    context = SimpleNamespace(may_retry=True, has_hung_up=has_hung_up)
+    steps, begun, written = [], threading.Event(), threading.Event()
+    monkeypatch.setattr(creating, "_GRACE_S", 60 if is_in_time else 0.01)
+
+    def write():
+        begun.set()
+        written.wait(0.1 if is_in_time else 60)
+        steps.append("write")
 
     async def create():
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
-
-        def write():
-            loop.call_soon_threadsafe(task.cancel)
-            written.wait(0.1 if is_in_time else 60)
-            steps.append("write")
-
-        async with creating.Creation(context, partial(steps.append, "undo")) as creation:
+        async with (
+            asyncio.timeout(0),
+            creating.Creation(context, partial(steps.append, "undo")) as creation,
+        ):
+            asyncio.get_running_loop().call_soon(begun.wait)
             await creation.commit(write)
+        steps.append("answer")
 
-    with pytest.raises(asyncio.CancelledError):
+    with suppress(TimeoutError):
         asyncio.run(create())
-    assert context.may_retry == is_in_time
     written.set()
-    until(lambda: steps == ["write", "undo"])
+    until(lambda: len(steps) == 2)
+    assert (steps, context.may_retry) == (["write", expected], False)
 
 
 def test_a_store_that_fails_or_is_full_and_a_child_that_is_killed(site):

@@ -152,6 +152,10 @@ class RequestContext:
         self._end_in(0)
         self._interruption = self._interruption or refusal
 
+    @property
+    def has_hung_up(self) -> bool:
+        return self._interruption is not None and self._interruption.status == HUNG_UP
+
     def _end_in(self, seconds: float) -> None:
         if self._timer and not (self._timer.expired() or self._interruption):
             self._timer.reschedule(asyncio.get_running_loop().time() + seconds)
