@@ -55,7 +55,10 @@ def json_schema(schema):
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("openai")
-    with Mock() as mock, gateway_site(folder, MODELS.format(url=mock.url) + PROBE) as site:
+    with (
+        Mock() as mock,
+        gateway_site(folder, MODELS.format(url=mock.url) + PROBE, "--files=files") as site,
+    ):
         site.mock, site.options = mock, {"base_url": f"{site.http.url}/v1", "api_key": "any"}
         yield site
 
@@ -311,6 +314,38 @@ def test_a_prompt_that_is_too_long_has_openais_code(client, chat, is_stream):
         assert (error.code, error.param) == ("context_length_exceeded", "messages")
     error = refusal(client.completions.create, model="llm", prompt=[5] * CONTEXT, stream=is_stream)
     assert (error.code, error.param) == ("context_length_exceeded", "prompt")
+
+
+def test_a_batchs_lines_get_the_answers_and_refusals_of_the_route(client):
+    bodies = [
+        {"max_tokens": 2},
+        {"max_tokens": 1, "response_format": json_schema({"const": "a few words"})},
+        {"response_format": json_schema({"type": "thing"})},
+        {"messages": [{"role": "user", "content": "a " * CONTEXT}]},
+    ]
+    usual = {"model": "llm", "messages": FRANCE, "temperature": 0}
+    lines = [
+        json.dumps(
+            {"custom_id": str(at), "method": "POST", "url": ChatRequest.path, "body": usual | body}
+        )
+        for at, body in enumerate(bodies)
+    ]
+    file = client.files.create(file="\n".join(lines).encode(), purpose="batch")
+    id = client.batches.create(
+        input_file_id=file.id, endpoint=ChatRequest.path, completion_window="24h"
+    ).id
+    until(lambda: client.batches.retrieve(id).status == "completed")
+    batch = client.batches.retrieve(id)
+    (cut, constrained), refused = (
+        [json.loads(line)["response"]["body"] for line in client.files.content(each).iter_lines()]
+        for each in (batch.output_file_id, batch.error_file_id)
+    )
+    assert ending(ChatCompletion(**cut)) == ("The capital", "length")
+    assert ending(ChatCompletion(**constrained))[1] == "length"
+    assert [(each["error"]["param"], each["error"]["code"]) for each in refused] == [
+        ("response_format", "invalid_request"),
+        ("messages", "context_length_exceeded"),
+    ]
 
 
 def test_an_error_in_a_stream_raises(site, chat):
