@@ -43,6 +43,7 @@ _LONGEST = [
     "foreign_app",
     "text_kinds",
     "redis_faults",
+    "batch_faults",
     "packaging",
     "deployments",
     "transcribe",

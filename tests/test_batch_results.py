@@ -66,6 +66,15 @@ def ask(id, text, **body):
     return line(id, CHAT, model="llm", messages=[{"role": "user", "content": text}], **body)
 
 
+def release(cluster):
+    """Let the model `held` finish what it has begun, and close its gate again."""
+    (cluster.folder / "open").touch()
+    until(lambda: not cluster.keys("batchwell:record:"))
+    cluster.client.infer(["row 1"] * 64, "held")  # A job, which runs behind the earlier chunks.
+    for name in ("open", "open.reached"):
+        (cluster.folder / name).unlink()
+
+
 def require_mixed(outputs, errors):
     assert {each["error"] for each in outputs + errors} == {None}
     assert len({each["id"] for each in outputs + errors}) == len(MIXED)
@@ -171,10 +180,7 @@ def test_a_cancelled_batch_keeps_what_it_finished(cluster, caller, by_command):
     else:
         assert caller.batches.cancel(id).status == "cancelling"
     batch, outputs, errors = caller.ended(id)
-    (cluster.folder / "open").touch()
-    cluster.client.infer(["row 1"], "held")
-    for name in ("open", "open.reached"):
-        (cluster.folder / name).unlink()
+    release(cluster)
 
     assert batch.status == "cancelled" and batch.cancelling_at <= batch.cancelled_at
     finished = [int(each["custom_id"][3:]) for each in outputs]
@@ -185,14 +191,25 @@ def test_a_cancelled_batch_keeps_what_it_finished(cluster, caller, by_command):
     ]
 
 
+def test_redis_holds_only_a_window_of_a_batch_in_the_bulk_lane(cluster, caller):
+    id = caller.start(numbered(20_000, "held"))
+    until((cluster.folder / "open.reached").exists)
+    orders = [each.order for each in cluster.client._app.store.records.unfinished_jobs().values()]
+    assert {each.sent_to for each in orders} == {"batchwell.bulk.held"}
+    assert sum(each.rows for each in orders) < 10_000
+    caller.batches.cancel(id)
+    caller.when(id, lambda batch: batch.status == "cancelled")
+    release(cluster)
+
+
 def test_a_cancel_keeps_the_finished_lines_behind_a_slow_one(caller, mock):
-    release = threading.Event()
-    mock.script = {"text 0": [lambda request: release.wait(60)]}
+    may_end = threading.Event()
+    mock.script = {"text 0": [lambda request: may_end.wait(60)]}
     id = caller.start([ask(str(n), f"text {n}") for n in range(100)], CHAT)
     caller.when(id, lambda batch: batch.request_counts.completed == 92)  # All but one chunk.
     caller.batches.cancel(id)
     batch, outputs, errors = caller.ended(id)
-    release.set()
+    may_end.set()
     assert (errors[0]["custom_id"], batch.usage.output_tokens) == ("0", 3 * len(outputs))
     assert len(outputs) == 92
     for each in outputs:
@@ -232,5 +249,4 @@ def test_a_job_over_requests_resumes_on_the_model_that_it_is_given(cluster, tmp_
     assert 0 < report.resumed <= 100
     require_numbered(json_lines(paths[1]), range(300))
     assert json.loads(paths[1].read_text().splitlines()[0])["response"]["body"]["model"] == "held"
-    for name in ("open", "open.reached"):
-        (cluster.folder / name).unlink()
+    release(cluster)

@@ -4,8 +4,8 @@ An attempt may stop at any point. The next one, on any gateway, goes on from wha
 """
 
 import time
-from collections.abc import Iterable
-from contextlib import closing, nullcontext, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 
 from msgspec.structs import replace
@@ -136,32 +136,31 @@ class Attempt:
         """Commit the results of its requests. Returns why some were left, if any were."""
         reporter = self._reporter
         sink = CheckpointSink(self._app, self._plan, reporter, self._source, self._checkpoint)
-        try:
-            self._resume(sink)
-            if sink.counts.rows < self._batch.total:
-                reporter.check()
-                driver = Driver(self._app, self._plan, reporter, sink)
-                reporter.rows_succeeded = driver.rows_succeeded
-                with closing(self._workload()) as workload:
-                    driver.run(workload, nullcontext())
-        except NotRun as halt:
-            return halt
-        except ChangedError:  # One output never mixes the answers of two models.
-            self._start_again()
-            raise errors.LostError("The model has changed, so the batch starts again.") from None
-        return None
-
-    def _resume(self, sink: CheckpointSink) -> None:
-        try:
+        with self._starting_again_at(WireError, ChangedError):
             sink.take_over()
             sink.prepare(results.SCHEMA)
-        except (WireError, ChangedError):
-            self._start_again()
-            raise errors.LostError("The checkpoint does not fit, so it is made again.") from None
+        if sink.counts.rows == self._batch.total:
+            return None
+        driver = Driver(self._app, self._plan, reporter, sink)
+        reporter.rows_succeeded = driver.rows_succeeded
+        try:
+            with self._starting_again_at(ChangedError), closing(self._workload()) as workload:
+                reporter.check()
+                driver.run(workload, nullcontext())
+        except NotRun as halt:
+            return halt
+        return None
 
-    def _start_again(self) -> None:
-        self._checkpoint.clear()
-        self._reporter.start_again()
+    @contextmanager
+    def _starting_again_at(self, *kinds: type[BatchwellError]) -> Iterator[None]:
+        """For a damaged checkpoint, or a changed model: one output never mixes two models."""
+        try:
+            yield
+        except kinds as error:
+            self._checkpoint.clear()
+            self._reporter.start_again()
+            why = "is of another model" if isinstance(error, ChangedError) else "is damaged"
+            raise errors.LostError(f"It starts again, as its checkpoint {why}.") from None
 
     def _end(self, halt: NotRun | None, faults: Iterable[Fault] = ()) -> BatchRecord:
         """Write its files: the committed results, and an error for each request that is left."""
@@ -170,10 +169,11 @@ class Attempt:
             reporter.save(status="finalizing", finalizing_at=self._batch.finalizing_at or _now())
         new_file = partial(ResultFile, self._batches, self._batch)
         with new_file("output") as output, new_file("error") as failures:
-            for table in self._checkpoint.tables():
-                reporter.require_driving()
-                output.write(results.successes(table))
-                failures.write(results.failures(table))
+            with self._starting_again_at(WireError):
+                for table in self._checkpoint.tables():
+                    reporter.require_driving()
+                    output.write(results.successes(table))
+                    failures.write(results.failures(table))
             if halt:
                 for line in RequestFile(self._source).lines(output.lines + failures.lines):
                     id = line.envelope.custom_id
