@@ -36,8 +36,8 @@ def main(root: Place) -> None:
         _fill(store)
         _timed(f"List {_FILES:,} files, at first", lambda: client.files.list())
         _timed("Again", lambda: client.files.list())
-        _timed("In pages of 1,000", lambda: list(client.files.list(limit=1000)))
-        for what in ("Upload a small file beside them", "Another"):
+        _timed("A page of 100", lambda: client.files.list(limit=100))
+        for what in ("Upload a small file, which measures the store", "Another"):
             _timed(what, lambda: client.files.create(file=b"a", purpose="batch"))
     finally:
         children.stop([gateway])

@@ -101,7 +101,7 @@ def is_id(text: str, prefix: str) -> bool:
 def load(place: Place, format: Format[_T]) -> _T | None:
     """None if there is no such record."""
     try:
-        data = place.read()
+        data = place.read(start=0)  # Without a start, s3fs makes a request for the size first.
     except StorageError as error:
         if isinstance(error.__cause__, FileNotFoundError):
             return None

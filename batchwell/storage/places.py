@@ -88,9 +88,9 @@ class Place:
     def reader(self) -> BinaryIO:
         return io.BufferedReader(_File(self, "rb"), _BUFFER_BYTES)
 
-    def read(self) -> bytes:
+    def read(self, start: int | None = None) -> bytes:
         with self.reaching("read"):
-            return self.fs.cat_file(self.path)
+            return self.fs.cat_file(self.path, start=start)
 
     def writer(self) -> BinaryIO:
         """Once it is closed, the bytes outlast a power cut."""
