@@ -98,7 +98,8 @@ def test_files_and_records_expire_but_a_running_batch_keeps_what_it_needs(store)
 def test_a_later_releases_records_hide_no_others_and_keep_their_content(folder):
     known, later = stored_file(folder), stored_file(folder)
     folder.files.publish(msgspec.structs.replace(later, version=2))
-    assert folder.files.read(folder.files.ids()) == [known]
+    with mock.patch.object(records, "_READS_QUEUED", 1):
+        assert folder.files.read(folder.files.ids()[::-1]) == [known]
     with pytest.raises(WireError, match="Upgrade"):
         folder.files.get(later.id)
     stored_batch(folder, version=2, input_file_id=known.id)

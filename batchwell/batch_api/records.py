@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import islice
 from typing import Generic, Literal, TypeVar
 
 import msgspec
@@ -20,6 +21,7 @@ from batchwell.storage.places import Place
 
 _T = TypeVar("_T")
 _READS_AT_ONCE = 10  # As many connections as s3fs keeps.
+_READS_QUEUED = 200
 
 FILE_PREFIX, BATCH_PREFIX = "file-", "batch_"
 KEPT_S = 30 * 86400
@@ -121,9 +123,13 @@ def read_each(read: Callable[[str], _T | None], ids: Iterable[str]) -> dict[str,
             return read(id)
         return None
 
+    found: dict[str, _T | None] = {}
+    left = iter(ids)
     with ThreadPoolExecutor(_READS_AT_ONCE) as threads:
-        found = zip(ids := list(ids), threads.map(readable, ids), strict=True)
-        return {id: record for id, record in found if record is not None}
+        # In slices, as Python does not exit until every read that is queued has been made.
+        while some := list(islice(left, _READS_QUEUED)):
+            found.update(zip(some, threads.map(readable, some), strict=True))
+    return {id: record for id, record in found.items() if record is not None}
 
 
 class Cache(Generic[_T]):
