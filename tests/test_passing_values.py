@@ -112,6 +112,41 @@ def test_a_named_range_index_is_a_column(run, tmp_path, ids):
     assert run(path, column=None)[0].to_pydict() == expected
 
 
+PERIODS = "Y Y-JUN Q Q-MAR M 3M W W-WED W-SAT B D h min s ms us ns".split()  # noqa: SIM905
+
+
+def pandas_own_types():
+    """A frame, and the values that it stands for."""
+    times = pd.DatetimeIndex(["1901-02-05 04:05:06.789", None, "2020-12-31 23:59:59.000000001"])
+    frame = pd.DataFrame({name: times.to_period(name) for name in PERIODS})
+    expected = {name: [str(frame[name][0]), None, str(frame[name][2])] for name in PERIODS}
+    frame["span"] = pd.arrays.IntervalArray.from_tuples([(0, 1.5), None, (2, 3)], closed="left")
+    first, last = ({"left": a, "right": b, "closed": "left"} for a, b in [(0, 1.5), (2, 3)])
+    return frame.assign(text="a"), expected | {"span": [first, None, last]}
+
+
+@pytest.mark.filterwarnings("ignore:.*(BDay|PeriodDtype.B.)")
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_periods_and_intervals_keep_their_meaning(run, tmp_path, suffix):
+    frame, expected = pandas_own_types()
+    getattr(frame, f"to_{suffix}")(path := tmp_path / f"in.{suffix}")
+    assert run(path)[0].select(list(expected)).to_pydict() == expected
+
+
+@pytest.mark.filterwarnings("ignore:.*(BDay|PeriodDtype.B.)")
+@pytest.mark.parametrize("suffix", ["parquet", "feather"])
+def test_periods_are_read_where_pandas_has_not_defined_them(cluster, suffix):
+    frame, expected = pandas_own_types()
+    if suffix == "feather":
+        frame["kind"], expected["kind"] = frame["M"].astype("category"), expected["M"]
+    getattr(frame, f"to_{suffix}")(path := cluster.folder / f"in.{suffix}")
+    flags = "--column=text", "--model=echo", "--overwrite"
+    done = cluster.run("batchwell", "run", path, "-o", "out.jsonl", *flags)
+    assert done.returncode == 0, done.stderr
+    rows = json_lines(cluster.folder / "out.jsonl")
+    assert {name: [row[name] for row in rows] for name in expected} == expected
+
+
 def test_what_only_another_library_can_read_gets_a_note(run, tmp_path):
     months = pd.period_range("2020-01", periods=2, freq="M")
     pd.DataFrame({"text": "a", "v": months}, range(5, 7)).to_parquet(path := tmp_path / "in.pq")

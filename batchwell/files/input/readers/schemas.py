@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from batchwell.errors import InputError
 from batchwell.files.arrow import tables
+from batchwell.files.input.readers import pandas_types
 from batchwell.files.input.readers.file import File
 
 
@@ -21,32 +22,43 @@ def used_columns(schema: pa.Schema, file: File) -> list[str]:
 def table_of(rows: pa.RecordBatch, schema: pa.Schema) -> pa.Table:
     """`rows` has the columns that are used. The others hold nulls, so none can stop the job."""
     found = dict.fromkeys(schema.names, pa.nulls(len(rows)))
-    return tables.of(
-        found | {name: _plain(rows[name]) for name in rows.schema.names}, len(rows), {}
-    )
+    found |= {name: _plain(rows[name], schema.field(name)) for name in rows.schema.names}
+    return tables.of(found, len(rows), {})
 
 
-def _plain(column: pa.Array) -> pa.Array:
-    """Without pandas' own types, or its categories: each slice would carry all of them."""
+def _plain(column: pa.Array, field: pa.Field) -> pa.Array:
+    """Without a library's own types, or categories: each slice would carry all of them."""
     if isinstance(column.type, pa.ExtensionType):
-        column = column.storage
-    return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+        return _plain(column.storage, field)
+    if pa.types.is_dictionary(column.type):
+        return _plain(column.dictionary_decode(), field)
+    kind, details = _extension(field)
+    if kind in (pandas_types.PERIOD, pandas_types.INTERVAL):
+        return pandas_types.plain(column, field.name, kind, details)
+    return column
+
+
+def _extension(field: pa.Field) -> tuple[str, bytes]:
+    """The name and the details of a type that Arrow lacks. Both are empty for any other."""
+    kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+    if isinstance(kind, pa.ExtensionType):  # A library in this process has defined it.
+        return kind.extension_name, kind.__arrow_ext_serialize__()
+    found = field.metadata or {}
+    name = found.get(b"ARROW:extension:name", b"").decode(errors="replace")
+    return name, found.get(b"ARROW:extension:metadata", b"")
 
 
 def foreign_types(fields: Iterable[pa.Field]) -> dict[str, str]:
     """The columns of a type that Arrow lacks, such as pandas' periods."""
-    found = {}
-    for field in fields:
-        if isinstance(field.type, pa.ExtensionType):  # A library in this process has defined it.
-            found[field.name] = field.type.extension_name
-        elif name := (field.metadata or {}).get(b"ARROW:extension:name"):
-            found[field.name] = name.decode(errors="replace")
-    return found
+    return {field.name: name for field in fields if (name := _extension(field)[0])}
 
 
 def note_foreign_types(found: dict[str, str], file: File) -> None:
     for column, kind in found.items():
-        if not kind.startswith("datasets."):  # Its arrays are nested lists, and lose nothing.
+        if kind == pandas_types.PERIOD:
+            file.note(f"Column {column!r} has the type {kind}, and is read as text.")
+        # Intervals and datasets' arrays, which are nested lists, lose nothing.
+        elif not kind.startswith(("datasets.", pandas_types.INTERVAL)):
             file.note(
                 f"Column {column!r} has the type {kind}, and is read as the numbers or bytes that "
                 "store it. To keep its meaning, save it as text."
