@@ -53,7 +53,7 @@ class Ranking(msgspec.Struct):
 @routes.add("POST", "/v1/rerank", takes=RerankRequest, gives=Ranking, is_work=True)
 async def rerank(call: Call) -> Reply:
     """Rank documents by their relevance to a query, best first."""
-    call.context.field_names = FieldNames("documents", "documents[{}]", "query")
+    call.context.field_names = FieldNames("documents", "documents[{}]", "model")
     asked = await call.json(RerankRequest)
     _refuse_unsupported(asked)
     model = await call.context.find(asked.model)

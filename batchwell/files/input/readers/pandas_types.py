@@ -42,7 +42,7 @@ def _period_texts(ordinals: NDArray[Any], frequency: str) -> list[str]:
         ends = ordinals * 7 + _WEEKDAYS.index(anchor) - 4
         return list(map("{}/{}".format, _texts(ends - 6, "D"), _texts(ends, "D")))
     if unit == "B":
-        return _texts(np.busday_offset("1970-01-01", ordinals), "D")
+        return _texts(np.busday_offset(np.zeros(1, "datetime64[D]"), ordinals), "D")
     return _texts(ordinals * 60, "m") if _UNITS[unit] == "h" else _texts(ordinals, _UNITS[unit])
 
 
