@@ -124,6 +124,12 @@ def site(tmp_path):
         yield site
 
 
+@pytest.fixture
+def brief_timing(monkeypatch):
+    """For real workers that load a large model for the first time."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/brief_timing"), prepend=os.pathsep)
+
+
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
     """A MinIO server, and the variables that lead to it."""

@@ -22,7 +22,7 @@ def blocks(text):
 
 
 @pytest.fixture
-def follow(site):
+def follow(site, brief_timing):
     """Follows the section with this word in its title, and returns what that printed."""
     (site.folder / "batchwell.toml").unlink()
     scripts = {}

@@ -27,7 +27,7 @@ def test_the_snippets_print_what_their_comments_say(site):
     assert scripts >= 2
 
 
-def test_the_examples_run(site):
+def test_the_examples_run(site, brief_timing):
     worker = site.start_worker(BATCHWELL_CONFIG=str(ROOT / "examples/models/batchwell.toml"))
     site.await_ready(worker, timeout=400)  # A first start downloads and times several models.
 
