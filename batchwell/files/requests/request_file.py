@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from itertools import islice
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -25,7 +25,7 @@ _MOST_FAULTS = 100
 
 class Envelope(msgspec.Struct):
     custom_id: Annotated[str, Meta(min_length=1)]
-    method: Literal["POST"]
+    method: str
     url: str
     body: dict[str, Any]
 
@@ -138,6 +138,8 @@ def _parsed(number: int, text: str | None) -> Line:
 
 def _differences(line: Line, endpoint: str, first_model: Any) -> Iterator[Fault]:
     url, model = line.envelope.url, line.envelope.body.get("model")
+    if line.envelope.method != "POST":
+        yield Fault("invalid_value", "The method must be POST.", "method", line.number)
     if url not in ENDPOINTS:
         message = f"The url is {url[:100]!r}. A batch may use {', '.join(ENDPOINTS)}."
         yield Fault("invalid_url", message, "url", line.number)
