@@ -26,6 +26,15 @@ T5, GPT = "google-t5/t5-small", "distilbert/distilgpt2"
 GERMAN = "translate English to German: "
 
 
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """Decoding is many small steps, and at each, torch's threads would wait for a busy core."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture(scope="module")
 def embed():
     return Loaded("embed", DEFAULT_SOURCE, precision="fp32")
