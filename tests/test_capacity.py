@@ -139,7 +139,7 @@ def test_load_stops_at_a_mistake(cluster, line, said):
 
 def test_tune_finds_that_a_costly_call_wants_large_pieces(cluster):
     """With no cap on a micro-batch, the search would raise the rate until the cores were full."""
-    flags = "--p95-ms 250 --size 2 --param call_s=0.015 --duration 0.5 --repeats 1"
+    flags = "--p95-ms 200 --size 2 --param call_s=0.015 --duration 0.5 --repeats 1"
     said = command(cluster, f"tune --model capped {flags}")
     assert "Trial 1: piece_rows = 1" in said and "\n[models.capped]\npiece_rows = 256\n" in said
     assert not cluster.keys()
