@@ -49,7 +49,7 @@ class Driver:
                     self._schema = sink.prepare(workload.schema)
                 sink.begin(model)
                 workload.skip(sink.counts.rows, self._schema, check)
-                pacing = Pacing(model.name, self._plan.window)
+                pacing = Pacing(model.name, self._plan.window, workload.step_bytes)
                 if workload.rows_in_memory is not None:
                     pacing.start_warm(self._app.store.cluster(), workload.rows_in_memory)
                 self._run_model(workload, pinned, pacing)

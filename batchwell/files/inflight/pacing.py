@@ -15,7 +15,7 @@ _WINDOW_STEPS = sum(range(SECTIONS + 1))
 _PROBE_ROWS = 256
 # Where rows finish alone: the later sections must fill the slots while the first's slowest runs.
 _STEP_ROWS_PER_SLOT = 4
-_STEP_BYTES_EACH, _MAX_STEP_BYTES = 2**24, 2**26
+_MOST_REPLICAS_FOR_BYTES = 4
 
 
 class Size(NamedTuple):
@@ -25,7 +25,9 @@ class Size(NamedTuple):
 
 
 class Pacing:
-    def __init__(self, model: str, window: int | None) -> None:
+    def __init__(self, model: str, window: int | None, step_bytes: int) -> None:
+        """`step_bytes` bounds a step's inputs and outputs, for each replica."""
+        self._step_bytes = step_bytes
         self.model, self.window = model, window
         self._trusted_rows = _FIRST_ROWS
         """The most rows in a step, per replica. It starts low, as outputs may be of any size."""
@@ -51,7 +53,8 @@ class Pacing:
         """`rows_left` counts the newest section's rows that have no output yet."""
         replicas, pace = cluster.replicas(self.model), cluster.pace(self.model)
         chunk = chunking.by_pace(cluster, self.model)
-        step_bytes = min(_STEP_BYTES_EACH * replicas, _MAX_STEP_BYTES, redis_bytes / SECTIONS**3)
+        step_bytes: float = self._step_bytes * min(replicas, _MOST_REPLICAS_FOR_BYTES)
+        step_bytes = min(step_bytes, redis_bytes / SECTIONS**3)
         step = max(chunk * replicas, min(replicas * _STEP_S / pace, chunking.MOST_ROWS))
         step = min(step, self._trusted_rows * replicas)
         step = max(step, cluster.slots(self.model) * replicas * _STEP_ROWS_PER_SLOT)

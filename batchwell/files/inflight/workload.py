@@ -23,6 +23,8 @@ class Workload(Protocol):
     """Of the outcomes' tables, as far as it is known before the first. `begin` may change it."""
     rows_in_memory: int | None = None
     """All of its rows, if none has to be read."""
+    step_bytes: int = 2**24
+    """As `Pacing` takes it. It bounds the memory that the job needs."""
 
     @property
     def total(self) -> int | None: ...

@@ -47,6 +47,7 @@ class _Pending(NamedTuple):
 
 class RequestWorkload(Workload):
     schema = results.SCHEMA
+    step_bytes = 2**22  # Python's objects take several times the room of Arrow's columns.
 
     def __init__(self, file: RequestFile, survey: Survey, model: str | None = None) -> None:
         """`model` takes the place of the one that the lines name."""
