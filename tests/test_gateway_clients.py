@@ -16,6 +16,7 @@ import tritonclient.grpc
 import tritonclient.http
 from harness import DESCRIBES, PROBE, gateway_site, until
 from sentence_transformers import CrossEncoder
+from torch.nn import Sigmoid
 from tritonclient.grpc import service_pb2 as pb
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
@@ -369,7 +370,7 @@ def ranker(request, site):
 
 def test_cohere_gets_the_models_own_scores_best_first(ranker):
     theirs = CrossEncoder(RERANKER, device="cpu")
-    expected = theirs.predict([(QUERY, each) for each in DOCUMENTS])
+    expected = theirs.predict([(QUERY, each) for each in DOCUMENTS], activation_fn=Sigmoid())
     found = ranker(documents=DOCUMENTS).results
     scores, places = [each.relevance_score for each in found], [each.index for each in found]
     assert sorted(places) == [0, 1, 2, 3, 4] and scores == sorted(scores, reverse=True)

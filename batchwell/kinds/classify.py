@@ -58,6 +58,7 @@ class Classifier(SequenceModel[LabelParams]):
 
 class RerankParams(msgspec.Struct, frozen=True):
     query: str | None = None
+    normalize: bool = False
 
 
 class Reranker(SequenceModel[RerankParams]):
@@ -96,7 +97,8 @@ class Reranker(SequenceModel[RerankParams]):
         return self._filled(self._inputs.encode(pairs, self._prompt))
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
-        return self._activation(self._finite_outputs(batch))[:, 0]
+        activation = torch.sigmoid if self.params(params).normalize else self._activation
+        return activation(self._finite_outputs(batch))[:, 0]
 
 
 def _text_or_pair(row: Any) -> str | tuple[str, str]:

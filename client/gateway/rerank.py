@@ -61,7 +61,7 @@ async def rerank(call: Call) -> Reply:
         raise wrong("model", f'{model.name!r} is not of the kind "rerank".')
     _reserve_the_querys_copies(call, asked)
     pairs = await off_the_loop(len(call.body), _pairs, asked)
-    scores = np.asarray(await call.gateway.client.ainfer(pairs, model.name))
+    scores = np.asarray(await call.gateway.client.ainfer(pairs, model.name, {"normalize": True}))
     results = await off_the_loop(len(call.body), _best_first, asked, scores)
     return replies.of(Ranking(call.context.id, model.name, results))
 
