@@ -395,7 +395,8 @@ def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_rules_out(site
     site.write("openapi.json", json.dumps(document))
     done = site.run(
         *("schemathesis", "run", "openapi.json", f"--url={site.http.url}", "--seed=0"),
-        "--checks=not_a_server_error,status_code_conformance,response_schema_conformance",
+        "--checks=not_a_server_error,status_code_conformance,content_type_conformance",
+        "--checks=response_schema_conformance",
         *("--include-path-regex=completions$", "--phases=examples,fuzzing", "--max-examples=20"),
         timeout=400,
     )

@@ -49,7 +49,7 @@ class Transcription(msgspec.Struct, omit_defaults=True):
     "/v1/audio/transcriptions",
     form=TranscriptionForm,
     gives=Transcription,
-    may_give_text=True,
+    other_type="text/plain",
     is_work=True,
 )
 async def transcribe(call: Call) -> Reply:

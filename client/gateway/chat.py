@@ -17,8 +17,10 @@ from client.gateway.routes import Call, Routes
 
 routes = Routes("OpenAI")
 
+_TRAITS: dict[str, Any] = {"is_work": True, "other_type": EVENTS}
 
-@routes.add("POST", ChatRequest.path, takes=ChatRequest, gives=ChatCompletion, is_work=True)
+
+@routes.add("POST", ChatRequest.path, takes=ChatRequest, gives=ChatCompletion, **_TRAITS)
 async def chat_completions(call: Call) -> Reply:
     """Have a chat model answer messages.
 
@@ -27,7 +29,7 @@ async def chat_completions(call: Call) -> Reply:
     return await _answer(call, ChatRequest)
 
 
-@routes.add("POST", CompletionRequest.path, takes=CompletionRequest, gives=Completion, is_work=True)
+@routes.add("POST", CompletionRequest.path, takes=CompletionRequest, gives=Completion, **_TRAITS)
 async def completions(call: Call) -> Reply:
     """Have a chat model continue texts, with no chat template.
 

@@ -76,8 +76,8 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
 
     summary, _, description = (inspect.getdoc(route.handler) or "").partition("\n\n")
     success = content(route.gives, route.content_type) if route.status != 204 else {}
-    if route.may_give_text:
-        success["content"]["text/plain"] = {}
+    if route.other_type:
+        success["content"][route.other_type] = {}
     responses = {str(route.status): {"description": "Success.", **success}}
     if route.is_open:
         responses["503"] = {"description": "It is not ready.", **success}

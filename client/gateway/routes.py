@@ -45,7 +45,8 @@ class Route:
     query: type | None = None
     gives: Any = None
     content_type: str = JSON
-    may_give_text: bool = False
+    other_type: str | None = None
+    """The content type of its answer if the request asks for another form."""
     status: int = 200
     is_work: bool = False
     """Whether its requests count towards the concurrency limit."""
