@@ -140,7 +140,8 @@ class Attempt:
             sink.take_over()
             sink.prepare(results.SCHEMA)
         if sink.counts.rows == self._batch.total:
-            return None
+            # An earlier attempt may have committed its last requests as cancelled or expired.
+            return None if self._batch.finalizing_at else progress.halt_of(self._batch)
         driver = Driver(self._app, self._plan, reporter, sink)
         reporter.rows_succeeded = driver.rows_succeeded
         try:
@@ -178,16 +179,16 @@ class Attempt:
                 for line in RequestFile(self._source).lines(output.lines + failures.lines):
                     id = line.envelope.custom_id
                     failures.write([results.unanswered(id, halt.code, str(halt))])
-        status = _ENDINGS.get(halt.code, "failed") if halt else "completed"
+            output_file, error_file = output.finish(), failures.finish()
         return self._settle(
-            "cancelled" if self._batch.cancelling_at else status,
+            _ENDINGS.get(halt.code, "failed") if halt else "completed",
             errors=list(faults),
             completed=output.lines,
             failed=failures.lines,
             input_tokens=reporter.report.prompt_tokens,
             output_tokens=reporter.report.completion_tokens,
-            output_file=output.record(),
-            error_file=failures.record(),
+            output_file=output_file,
+            error_file=error_file,
         )
 
     def _fail(self, error: BatchwellError) -> BatchRecord:
@@ -199,11 +200,14 @@ class Attempt:
         if is_valid:
             with suppress(InputError):
                 return self._end(NotRun("batch_failed", faults[0].message), faults)
-        status: Status = "cancelled" if self._batch.cancelling_at else "failed"
-        return self._settle(status, errors=faults, total=0, completed=0, failed=0)
+        return self._settle("failed", errors=faults, total=0, completed=0, failed=0)
 
     def _settle(self, status: Status, **changes: object) -> BatchRecord:
-        return self._batches.settle(replace(self._batch, status=status, ended_at=_now(), **changes))
+        outcome = replace(self._batch, status=status, ended_at=_now(), **changes)
+        # A caller who has just been told "cancelling" waits for "cancelled".
+        if (stored := self._batches.get_running(self._id)) and stored.cancelling_at:
+            outcome = replace(outcome, status="cancelled", cancelling_at=stored.cancelling_at)
+        return self._batches.settle(outcome)
 
 
 def _now() -> int:

@@ -107,9 +107,14 @@ class Place:
             return
         own = f".{secrets.token_hex(4)}" if is_shared else ""
         staged = self.with_path(f"{self.path}{own}.draft")
-        with staged.writer() as file:
-            file.write(data)
-        staged.move_to(self)
+        try:
+            with staged.writer() as file:
+                file.write(data)
+            staged.move_to(self)
+        except StorageError:
+            with suppress(StorageError):  # On a full disk, each try would leave another draft.
+                staged.remove()
+            raise
 
     def put_first(self, data: bytes) -> None:
         """As `put`, unless the file exists. On a disk, its writers must share a lock."""
