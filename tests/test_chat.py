@@ -27,8 +27,8 @@ from batchwell.data.failures import Fields
 from batchwell.kinds.llm.backend import Message
 from batchwell.kinds.llm.local import attention, loading
 from batchwell.kinds.llm.local.batching import Batcher, Sizes
-from batchwell.kinds.llm.local.row import Text
 from batchwell.kinds.llm.local.template import Template
+from batchwell.kinds.llm.text import Text
 from batchwell.system import allotment, progress
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -97,6 +97,21 @@ def test_answers_have_the_models_own_template_and_words(model):
     assert (cut["answer"], cut["finish_reason"]) == ("The capital", "length")
 
 
+@pytest.mark.parametrize(
+    ("stop", "most", "text", "reason", "tokens"),
+    [
+        (["capital city"], 2, "The capital", "length", 2),
+        (["capital", "api"], 9, "The c", "stop", 2),
+        (["capital of"], 3, "The ", "stop", 3),
+    ],
+)
+def test_a_stream_and_a_whole_answer_stop_alike(model, stop, most, text, reason, tokens):
+    params = {"stop": stop, "max_new_tokens": most, "details": True}
+    *pieces, last = [piece for _, piece in model.stream(QUESTIONS[:1], params)]
+    assert [last] == model.infer(QUESTIONS[:1], params)
+    assert ("".join(pieces), *last.values()) == (text, text, reason, 37, tokens)
+
+
 def test_answers_are_constrained(model):
     choices = ["Paris", "Tokyo", 'odd "\\b\b\n\x01é🦩']
     assert model.infer(QUESTIONS[:2], {"choices": choices}) == choices[:2]

@@ -94,9 +94,10 @@ class Served:
         if self._server.ended.is_set():
             raise PredictorError(self._server.epitaph)
         body = api.request(MODEL, prompt, asked) | self._engine.fields(asked)
+        stops = [] if self._engine.applies_stops else body.pop("stop", [])
         try:
             path, body = await self._engine.route(self._api, body)
-            async with aclosing(self._api.complete(path, body, streams)) as pieces:
+            async with aclosing(self._api.complete(path, body, streams, stops)) as pieces:
                 async for piece in pieces:
                     yield piece
         except faults.RefusedError as error:

@@ -28,6 +28,8 @@ class Engine:
         "--model": "set source",
     }
     """The flags that `engine_args` must not hold, and why."""
+    applies_stops: ClassVar[bool] = True
+    """If not, it is sent no stop texts, and its stream is closed at the first."""
     slots: int
     spare_slots: int
     precision: str | None

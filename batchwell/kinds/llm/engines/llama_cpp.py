@@ -32,6 +32,8 @@ class LlamaCpp(Engine):
         "-np --parallel": "set max_batch_rows",
         "--context-shift": "it would drop a part of a prompt in silence",
     }
+    # It holds back what may begin a stop text, and never sends that if the limit comes first.
+    applies_stops: ClassVar = False
 
     def __init__(self, settings: ModelSettings, path: Path, device: str) -> None:
         super().__init__(settings, path, device)
@@ -76,6 +78,7 @@ class LlamaCpp(Engine):
         # In transformers' order. Naming them leaves out min_p and the penalties.
         fields: dict[str, Any] = {"samplers": ["temperature", "top_k", "top_p"], "mirostat": 0}
         fields["top_k"] = asked.top_k or 0
+        fields["timings_per_token"] = bool(asked.stops)  # A stream that is closed has no usage.
         if asked.choices:
             fields["grammar"] = grammars.of_choices(asked.choices)
         elif asked.schema is not None:

@@ -1,7 +1,6 @@
 """A row in the engine: its tokens so far, their text, and whether its answer has ended."""
 
 import asyncio
-import codecs
 from typing import Any
 
 from llguidance import LLMatcher
@@ -11,6 +10,7 @@ from batchwell.errors import InputError
 from batchwell.kinds.llm.backend import ChatParams, Finish
 from batchwell.kinds.llm.local import constraints
 from batchwell.kinds.llm.local.vocabulary import Vocabulary
+from batchwell.kinds.llm.text import Text
 
 Piece = str | Finish | Exception
 
@@ -74,41 +74,3 @@ class Row:
         if self._drops_space and new:
             new, self._drops_space = new.removeprefix(b" "), False
         self._text.add(new)
-
-
-class Text:
-    """Bytes in and whole characters out, up to the first stop text."""
-
-    def __init__(self, stops: list[str]) -> None:
-        self.is_stopped = False
-        self._stops, self._decoder = stops, codecs.getincrementaldecoder("utf-8")("replace")
-        self._settled: list[str] = []
-        self._held = ""
-
-    def add(self, new: bytes) -> None:
-        text = self._held + self._decoder.decode(new)
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:  # The one that ends first, so that the tokens' boundaries make no difference.
-            self.is_stopped, text = True, text[: min(found)[1]]
-            cut = len(text)
-        else:
-            cut = min((_start_of_part(stop, text) for stop in self._stops), default=len(text))
-        self._settled.append(text[:cut])
-        self._held = text[cut:]
-
-    def flush(self) -> None:
-        """What might have begun a stop text did not. Half a character is dropped."""
-        self._settled.append(self._held)
-        self._held = ""
-
-    def take(self) -> str:
-        text, self._settled = "".join(self._settled), []
-        return text
-
-
-def _start_of_part(stop: str, text: str) -> int:
-    """Where the text's end begins to spell `stop`, or else its length."""
-    at = text.find(stop[0])
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at

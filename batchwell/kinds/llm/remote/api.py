@@ -3,7 +3,7 @@
 import json
 import os
 import ssl
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from batchwell.kinds.llm.backend import ChatParams, Finish, Prompt, Raw
 from batchwell.kinds.llm.remote import faults
+from batchwell.kinds.llm.text import Text
 
 _MOST_QUOTED = 500
 _CONNECT_S = 5.0
@@ -45,6 +46,14 @@ class _Usage(Struct):
     completion_tokens: int | None = None
 
 
+class _Timings(Struct):
+    """llama.cpp's counts so far, which it adds to each event if asked."""
+
+    prompt_n: int
+    predicted_n: int
+    cache_n: int = 0
+
+
 class _Reply(Struct):
     """A whole completion, or one event of its stream."""
 
@@ -73,6 +82,11 @@ def request(model: str, prompt: Prompt, asked: ChatParams) -> dict[str, Any]:
 
 def path_of(body: dict[str, Any]) -> str:
     return "/completions" if "prompt" in body else "/chat/completions"
+
+
+def _stopped_at(event: Any) -> Finish:
+    counts = msgspec.convert(event.get("timings"), _Timings)
+    return Finish("stop", counts.cache_n + counts.prompt_n, counts.predicted_n)
 
 
 class Api:
@@ -104,11 +118,12 @@ class Api:
             return await self._client.post(path, body=body, cast_to=object)
 
     async def complete(
-        self, path: str, body: dict[str, Any], streams: bool
+        self, path: str, body: dict[str, Any], streams: bool, stops: Sequence[str] = ()
     ) -> AsyncGenerator[str | Finish, None]:
-        reading = _Reading()
+        """`stops` are for llama.cpp: it is asked for a stream, which is closed at the first."""
+        reading, text = _Reading(), Text(list(stops))
         with self._translated():
-            if streams:
+            if streams or stops:
                 async with await self._client.post(
                     path,
                     body=body | {"stream": True, "stream_options": {"include_usage": True}},
@@ -117,7 +132,16 @@ class Api:
                     stream_cls=openai.AsyncStream[object],
                 ) as events:
                     async for event in events:
-                        yield reading.add(self._parsed(event))
+                        piece = reading.add(self._parsed(event))
+                        if stops:
+                            text.add(piece.encode())
+                            piece = text.take()
+                        yield piece
+                        if text.is_stopped:
+                            yield _stopped_at(event)
+                            return
+                text.flush()
+                yield text.take()
             else:
                 reply = self._parsed(await self.post(path, body))
                 if not (reply.choices and reply.choices[0].finish_reason):
