@@ -133,6 +133,7 @@ def test_json_is_on_one_line_and_ends_with_its_value(model):
     [
         ({"type": "string", "pattern": r"^\d{2}\-\w\s[\d\.]\/\.\x41$"}, r"\d\d-\w [\d.]/\.A"),
         ({"type": "array", "items": {"const": 1}, "maxItems": 5000}, r"\[[1, ]*\]"),
+        ({"type": "integer", "exclusiveMinimum": 0.5, "exclusiveMaximum": 1.5}, "1"),
     ],
 )
 def test_a_schema_that_llama_cpp_would_ignore_is_enforced(model, schema, pattern):
@@ -143,6 +144,8 @@ def test_a_schema_that_llama_cpp_would_ignore_is_enforced(model, schema, pattern
 def test_a_constraint_that_llama_cpp_cannot_enforce_is_refused(model):
     with pytest.raises(InputError, match="cannot enforce this schema"):
         model.infer(QUESTIONS[:1], {"schema": {"type": "string", "pattern": r"^\S+$"}})
+    with pytest.raises(InputError, match="none lies between"):
+        model.infer(QUESTIONS[:1], {"schema": {"type": "integer", "minimum": 5, "maximum": 1}})
     with pytest.raises(InputError, match="NUL character"):
         model.infer(QUESTIONS[:1], {"choices": ["a\0b"]})
 

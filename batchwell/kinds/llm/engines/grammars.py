@@ -1,7 +1,9 @@
 """Constraints in GBNF, the grammar format of llama.cpp. For a schema, llama.cpp writes it."""
 
 import json
+import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 from batchwell.errors import InputError
@@ -48,7 +50,24 @@ def _respelt(node: dict[str, Any]) -> dict[str, Any]:
             del node[limit]
     if isinstance(node.get("pattern"), str):
         node["pattern"] = re.sub(r"\\.|\[(?:\\.|[^\]])*\]", _respelt_atom, node["pattern"])
+    if "integer" in str(node.get("type")):
+        _round_bounds(node)
     return node
+
+
+def _round_bounds(node: dict[str, Any]) -> None:
+    """llama.cpp drops a bound's fraction, and crashes for every caller if no integer is left."""
+
+    def take(name: str, to_integer: Callable[[float], int]) -> list[int]:
+        bound = node.pop(name, None)
+        return [to_integer(bound)] if type(bound) in (int, float) else []
+
+    lows = take("minimum", math.ceil) + take("exclusiveMinimum", lambda x: math.floor(x) + 1)
+    highs = take("maximum", math.floor) + take("exclusiveMaximum", lambda x: math.ceil(x) - 1)
+    low, high = max(lows, default=-math.inf), min(highs, default=math.inf)
+    if low > high:
+        raise InputError("The schema asks for an integer, and none lies between its bounds.")
+    node |= {name: at for name, at in (("minimum", low), ("maximum", high)) if abs(at) < 2**63 - 1}
 
 
 def _respelt_atom(atom: re.Match[str]) -> str:
