@@ -68,6 +68,13 @@ class EmbeddingRequest(Request, kw_only=True):
         tokens = 0
         if kind == "embed":
             outputs, tokens = outputs["vector"], int(outputs["token_count"].sum())
+        if kind in ("embed", "pipeline") and getattr(outputs, "dtype", None) in (np.int8, np.uint8):
+            # This route cannot ask for floats, as the first release's workers have no `precision`.
+            raise wrong(
+                "model",
+                f"{model!r} gives 8-bit codes or packed bits, and this endpoint gives floats. "
+                "Use /v1/infer, or a model whose options set no such precision.",
+            )
         return self._shortened(_as_vectors(outputs, model), model), TokenUsage(tokens, tokens)
 
     def shown(self, index: int, vector: NDArray[Any]) -> Embedding:

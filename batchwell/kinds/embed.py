@@ -1,4 +1,4 @@
-"""kind = "embed": text in, one float32 vector a row out."""
+"""kind = "embed": text in, one vector a row out."""
 
 from typing import Annotated, Any, Literal
 
@@ -12,7 +12,7 @@ from batchwell.errors import InputError, ModelLoadError, suggest
 from batchwell.kinds.accel import transfers
 from batchwell.kinds.accel.graphs import Forward
 from batchwell.kinds.autotune import precision
-from batchwell.kinds.hf import pretrained, sentence_modules, token_ids
+from batchwell.kinds.hf import pretrained, quantization, sentence_modules, token_ids
 from batchwell.kinds.hf.encoders import Encoder
 from batchwell.kinds.hf.pretrained import PROBES, Tokens
 from batchwell.kinds.hf.sentence_inputs import Inputs
@@ -28,6 +28,8 @@ class EmbedParams(msgspec.Struct, frozen=True):
     prefix: Annotated[str, msgspec.Meta(max_length=10_000)] | None = None
     return_tokens: bool = False
     count_tokens: bool = False
+    dimensions: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    precision: quantization.Precision = "float32"
 
 
 _PLAIN = EmbedParams()
@@ -48,14 +50,23 @@ class Embedder(Encoder[EmbedParams]):
         if self._inputs.has_template:  # So that no job mixes in vectors made without it.
             self.revision = f"{self.revision}+formatted"
         self._layers, self._ids = model.config.num_hidden_layers, model.config.vocab_size
-        self.check_params()
         self._padding = self._tokenizer.padding
-        self._choose_forward(model, self.prepare(PROBES), precision.VECTORS)
+        self._choose_forward(model, probes := self.prepare(PROBES), precision.VECTORS)
+        self._own_width, self._state_width = (
+            self.outputs(self._forward, probes[:1], asked).shape[1]
+            for asked in (_PLAIN, EmbedParams(pooling="none"))
+        )
+        self.check_params()
 
     def check_params(self, **params: Any) -> None:
         asked = self.params(params)
         if not -self._layers - 1 <= asked.layer <= self._layers:
             raise InputError(f"layer must be from {-self._layers - 1} to {self._layers}.")
+        width = self._state_width * len(_poolings(asked)) or self._own_width
+        if asked.dimensions and asked.dimensions > width:
+            raise InputError(
+                f"dimensions is {asked.dimensions}, but its vectors have only {width}."
+            )
         self._prefix(asked)
 
     def prepare(self, batch: Any, **params: Any) -> list[Tokens]:
@@ -69,11 +80,12 @@ class Embedder(Encoder[EmbedParams]):
 
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
         asked = self.params(params)
-        vectors: Any = self._finite_outputs(batch or self.prepare([self.example]), asked=asked)
+        found = self._finite_outputs(batch or self.prepare([self.example]), asked=asked)
+        vectors: Any = quantization.quantized(found.numpy(), asked.precision)
         if asked.pooling == "none":
-            vectors = np.split(vectors.numpy(), np.cumsum(list(map(len, batch)), dtype=int))[:-1]
+            vectors = np.split(vectors, np.cumsum(list(map(len, batch)), dtype=int))[:-1]
         else:
-            vectors = vectors[: len(batch)].numpy()
+            vectors = vectors[: len(batch)]
         more: dict[str, Any] = {}
         if asked.return_tokens:
             more["tokens"] = list(map(self._tokenizer.wrapper.convert_ids_to_tokens, batch))
@@ -118,9 +130,17 @@ class Embedder(Encoder[EmbedParams]):
         with transfers.running(self._device):
             packed, layers = self._packed(batch), asked.layer % (self._layers + 1)
             vectors = forward(packed, None if layers == self._layers else layers).float()
+            normalize = asked.normalize
             if asked.pooling != "none":
-                names = [_POOLINGS.get(n, n) for n in (asked.pooling or "").split("+") if n]
-                vectors = self._modules.pool(vectors, packed, names, asked.normalize)
-            if asked.normalize:
+                vectors = self._modules.pool(vectors, packed, _poolings(asked), normalize)
+                if asked.dimensions and normalize is None:
+                    normalize = self._modules.normalizes
+            vectors = vectors[:, : asked.dimensions]
+            if normalize:
                 vectors = torch.nn.functional.normalize(vectors, dim=-1)
             return transfers.fetch(vectors)
+
+
+def _poolings(asked: EmbedParams) -> list[str]:
+    """In sentence-transformers' words. There are none if the model's own are wanted."""
+    return [_POOLINGS.get(name, name) for name in (asked.pooling or "").split("+") if name]

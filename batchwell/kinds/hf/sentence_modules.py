@@ -52,6 +52,10 @@ class SentenceModules:
     dimensions: int | None = None
     pools_prompt: bool = True
 
+    @property
+    def normalizes(self) -> bool:
+        return len(self.layers) > 0 and isinstance(self.layers[-1], _Normalize)
+
     def pool(
         self, states: Tensor, packed: Packed, poolings: list[str], normalize: bool | None
     ) -> Tensor:
