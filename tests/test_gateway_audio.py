@@ -1,12 +1,14 @@
 """/v1/audio/transcriptions with the real whisper-tiny, and a gateway that has no `--files`."""
 
 import re
+import zlib
 from functools import partial
 
 import openai
 import pytest
 from harness import PROBE, gateway_site
-from sounds import recording
+from openai.types.audio import TranscriptionVerbose
+from sounds import RATE, recording, samples
 
 from client.gateway import audio
 
@@ -35,9 +37,13 @@ def test_each_format_has_the_words(transcribe):
     assert transcribe(temperature=0, stream=False).to_dict() == {"text": TEXT}
     assert transcribe(response_format="text", language="en") == f"{TEXT}\n"
     found = transcribe(response_format="verbose_json", timestamp_granularities=["segment"])
-    (segment,) = found.segments
-    assert (found.text, found.language, segment.text, segment.start) == (TEXT, "en", TEXT, 0)
+    (segment,) = TranscriptionVerbose.model_validate(found.to_dict()).segments
+    assert (found.text, found.language, segment.text, segment.start) == (TEXT, "english", TEXT, 0)
     assert segment.end == pytest.approx(3.3, abs=0.5)
+    assert found.duration == pytest.approx(len(samples(CALL)) / RATE, abs=0.01)
+    assert (segment.seek, segment.temperature, len(segment.tokens)) == (0, 0, 13)
+    assert segment.compression_ratio == len(TEXT) / len(zlib.compress(TEXT.encode()))
+    assert -1 < segment.avg_logprob < 0 < segment.no_speech_prob < 0.5
     srt = transcribe(response_format="srt")
     assert re.fullmatch(rf"1\n00:00:00,000 --> 00:00:03,\d\d\d\n{TEXT}\n\n", srt)
 

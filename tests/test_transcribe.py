@@ -52,7 +52,7 @@ def test_a_long_recording_loses_and_doubles_no_word(model):
     reports = mock.Mock()
     late = encoded(np.r_[np.zeros(40 * RATE), samples(STORY)[: round(45.5 * RATE)]])
     reset = progress.listener.set(reports)
-    (found,) = model([late], segments=True)
+    (found,) = model([late], verbose=True)
     progress.listener.reset(reset)
     sentences = (FOLDER / "story.txt").read_text().splitlines()[:8]
     spoken, heard = words(" ".join(sentences)), words(found["text"])
@@ -62,6 +62,8 @@ def test_a_long_recording_loses_and_doubles_no_word(model):
     assert all(before <= after for before, after in pairwise(times))
     assert times[-1] == pytest.approx(40 + 45.3, abs=1)
     assert found["segments"][1]["start"] > 40
+    assert found["duration"] == pytest.approx(85.5, abs=0.01)
+    assert all(0 <= each["start"] - each["seek"] / 100 <= 30 for each in found["segments"])
     assert reports.call_count > len(heard) / 4
 
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 from batchwell.kinds.accel import linears, transfers
 from batchwell.kinds.audio.recording import Recording, Samples
@@ -30,6 +31,7 @@ _WINDOWS_AT_ONCE = {"cpu": 16, "cuda": 32}
 class TranscribeParams(msgspec.Struct, frozen=True):
     language: str | None = None
     segments: bool = False
+    verbose: bool = False
 
 
 class Transcriber(Tuned[TranscribeParams]):
@@ -68,14 +70,17 @@ class Transcriber(Tuned[TranscribeParams]):
 
     def predict(self, batch: list[Recording], **params: Any) -> list[Any]:
         asked, longest = self.params(params), self._extractor.n_samples
+        is_timed = asked.segments or asked.verbose
 
         def run(runtime: Runtime, rows: list[Recording]) -> list[Transcript]:
             encode = partial(self._encode, runtime)
-            work = Transcription(self._whisper, encode, longest, self._at_once, asked.segments)
+            work = Transcription(self._whisper, encode, longest, self._at_once, is_timed)
             with transfers.running(self._device):
                 return work.run(rows, self._language(asked))
 
         found = [each for part in self._finite_parts(run, self._runtime, batch) for each in part]
+        if asked.verbose:
+            return list(map(_verbose, found))
         return [_with_segments(each) if asked.segments else each.text for each in found]
 
     def _language(self, asked: TranscribeParams) -> str | None:
@@ -106,6 +111,14 @@ def _with_segments(transcript: Transcript) -> dict[str, Any]:
         {"start": each.start, "end": each.end, "text": each.text} for each in transcript.segments
     ]
     return {"text": transcript.text, "language": transcript.language, "segments": segments}
+
+
+def _verbose(transcript: Transcript) -> dict[str, Any]:
+    found = _with_segments(transcript)
+    for shown, segment in zip(found["segments"], transcript.segments, strict=True):
+        shown.update(tokens=segment.tokens, **segment.figures._asdict())
+    name = transcript.language and LANGUAGES[transcript.language]
+    return found | {"language_name": name, "duration": transcript.seconds}
 
 
 def _wav(samples: Samples) -> bytes:

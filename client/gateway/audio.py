@@ -35,12 +35,19 @@ class Segment(msgspec.Struct):
     start: float
     end: float
     text: str
+    tokens: list[int]
+    seek: int
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+    temperature: float
 
 
 class Transcription(msgspec.Struct, omit_defaults=True):
     text: str
     task: Literal["transcribe"] | None = None
-    language: Annotated[str | None, Meta(description="Its code, or empty for silence.")] = None
+    language: Annotated[str | None, Meta(description="Its name, or empty for silence.")] = None
+    duration: float | None = None
     segments: list[Segment] | None = None
 
 
@@ -73,7 +80,9 @@ async def transcribe(call: Call) -> Reply:
     if model.served.kind != "transcribe":
         raise wrong("model", f"{model.name!r} is not of the kind transcribe.")
     is_timed = asked.response_format not in ("json", "text")
-    params = {"language": asked.language or None, "segments": is_timed}
+    params: dict[str, Any] = {"language": asked.language or None, "segments": is_timed}
+    if asked.response_format == "verbose_json":  # An older worker can still give the others.
+        params["verbose"] = True
     async with bodies.until_hang_up(call.request, context):
         (output,) = await call.gateway.client.ainfer([bytes(recording)], model.name, params)
     return _reply(output, asked.response_format)
@@ -84,26 +93,26 @@ def _reply(output: Any, format: str) -> Reply:
         return replies.of(Transcription(output))
     if format == "text":
         return Reply(f"{output}\n".encode(), _TEXT)
-    segments = [Segment(id, **each) for id, each in enumerate(output["segments"])]
     if format == "verbose_json":
-        language = output["language"] or ""
-        return replies.of(Transcription(output["text"], "transcribe", language, segments))
-    return Reply((_srt if format == "srt" else _vtt)(segments).encode(), _TEXT)
+        language, seconds = output["language_name"] or "", output["duration"]
+        segments = [Segment(id, **each) for id, each in enumerate(output["segments"])]
+        return replies.of(Transcription(output["text"], "transcribe", language, seconds, segments))
+    return Reply((_srt if format == "srt" else _vtt)(output["segments"]).encode(), _TEXT)
 
 
-def _srt(segments: list[Segment]) -> str:
-    return "".join(f"{each.id + 1}\n{_cue(each, ',', each.text)}" for each in segments)
+def _srt(segments: list[dict[str, Any]]) -> str:
+    return "".join(f"{n}\n{_cue(each, ',', each['text'])}" for n, each in enumerate(segments, 1))
 
 
-def _vtt(segments: list[Segment]) -> str:
-    cues = (_cue(each, ".", html.escape(each.text, quote=False)) for each in segments)
+def _vtt(segments: list[dict[str, Any]]) -> str:
+    cues = (_cue(each, ".", html.escape(each["text"], quote=False)) for each in segments)
     return "WEBVTT\n\n" + "".join(cues)
 
 
-def _cue(segment: Segment, point: str, text: str) -> str:
+def _cue(segment: dict[str, Any], point: str, text: str) -> str:
     def clock(seconds: float) -> str:
         whole, milliseconds = divmod(round(seconds * 1000), 1000)
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{milliseconds:03}"
 
     # An empty line would end the cue.
-    return f"{clock(segment.start)} --> {clock(segment.end)}\n{' '.join(text.split())}\n\n"
+    return f"{clock(segment['start'])} --> {clock(segment['end'])}\n{' '.join(text.split())}\n\n"

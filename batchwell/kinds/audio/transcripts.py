@@ -1,6 +1,7 @@
 """Puts the windows of several recordings through Whisper in batches, and gathers their words."""
 
 import re
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -26,17 +27,31 @@ _REPEATS = re.compile(r"(.+?)\1{3,}.*", re.DOTALL)
 _WITHOUT_SPACES = {"zh", "yue", "ja", "th", "lo", "my", "km", "bo"}
 
 
+class Figures(NamedTuple):
+    """How a window was decoded, as OpenAI's Whisper reports it in each of the window's segments."""
+
+    seek: int
+    """Where the window starts, in hundredths of a second."""
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+    temperature: float = 0.0
+
+
 class Segment(NamedTuple):
     start: float
     end: float
     text: str
+    tokens: list[int]
     language: str | None
+    figures: Figures
 
 
 @dataclass
 class Transcript:
     language: str | None
     segments: list[Segment] = field(default_factory=list)
+    seconds: float = 0.0
 
     @property
     def text(self) -> str:
@@ -86,6 +101,7 @@ class Transcription:
     def _windows(self, recording: Recording, transcript: Transcript) -> Iterator[_Window]:
         for start, samples in windows.cut(recording.blocks(RATE), self.window_samples):
             progress.report()
+            transcript.seconds = (start + len(samples)) / RATE
             if not windows.is_silent(samples):
                 yield _Window(transcript, start, samples)
 
@@ -98,20 +114,23 @@ class Transcription:
         found = self.whisper.decode(steps, languages, most, self.is_timed)
         for window, language, guess, decoded in zip(batch, languages, guesses, found, strict=True):
             if not _is_invented(guess, decoded):
-                yield from self._take(window._replace(language=language), decoded)
+                yield from self._take(window._replace(language=language), guess, decoded)
 
-    def _take(self, window: _Window, decoded: Decoded) -> Iterator[_Window]:
+    def _take(self, window: _Window, guess: Guess, decoded: Decoded) -> Iterator[_Window]:
         length, offset = len(window.samples), window.start / RATE
         # It is in a loop, or has more to say than the decoder holds. Shorter windows mend both.
         if not decoded.has_ended and window.seconds > _SHORTEST_HALVED_S:
             middle = windows.quietest(window.samples, length // 3, length * 2 // 3)
             yield from (window.part(0, middle), window.part(middle))
             return
-        for start, end, text in self.whisper.segments(decoded.tokens, window.seconds):
+        found = list(self.whisper.segments(decoded.tokens, window.seconds))
+        whole = " ".join(text for _, _, text, _ in found).encode()
+        ratio = len(whole) / len(zlib.compress(whole))
+        figures = Figures(round(offset * 100), decoded.mean_log_probability, ratio, guess.no_speech)
+        for start, end, text, tokens in found:
             text = text if decoded.has_ended else _REPEATS.sub(r"\1", text).strip()
-            segment = Segment(
-                round(offset + start, 2), round(offset + end, 2), text, window.language
-            )
+            times = round(offset + start, 2), round(offset + end, 2)
+            segment = Segment(*times, text, tokens, window.language, figures)
             window.transcript.segments.append(segment)
         if left_off := self.whisper.left_off(decoded.tokens):
             yield window.part(round(left_off * RATE))
@@ -127,7 +146,6 @@ def _language(window: _Window, guess: Guess) -> str:
 
 
 def _is_invented(guess: Guess, decoded: Decoded) -> bool:
-    count = len(decoded.tokens)
-    is_unsure = decoded.log_probability / (count + 1) < _UNSURE
-    is_suspect = is_unsure or count <= _STOCK_PHRASE_TOKENS or not decoded.has_ended
+    is_unsure = decoded.mean_log_probability < _UNSURE
+    is_suspect = is_unsure or len(decoded.tokens) <= _STOCK_PHRASE_TOKENS or not decoded.has_ended
     return guess.no_speech > _NO_SPEECH and is_suspect

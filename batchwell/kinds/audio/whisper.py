@@ -35,6 +35,10 @@ class Decoded:
     has_ended: bool = False
     """If not, it ran out of room."""
 
+    @property
+    def mean_log_probability(self) -> float:
+        return self.log_probability / (len(self.tokens) + 1)
+
 
 class Whisper:
     def __init__(self, model: Any, tokenizer: Any) -> None:
@@ -120,21 +124,24 @@ class Whisper:
                 going = [going[at] for at in kept]
             steps.feed(history[:, -1])
 
-    def segments(self, tokens: list[int], seconds: float) -> Iterator[tuple[float, float, str]]:
-        """Each text with its start and end. Where there is no time, the window's own is taken."""
-        start, text = 0.0, ""
+    def segments(
+        self, tokens: list[int], seconds: float
+    ) -> Iterator[tuple[float, float, str, list[int]]]:
+        """Each start, end, text and its tokens. With no time, the window's own is taken."""
+        start, text, ids = 0.0, "", list[int]()
         for is_time, run in groupby(tokens, self._is_time):
             if not is_time:
+                ids = list(run)
                 text = self._tokenizer.decode(
-                    list(run), skip_special_tokens=True, clean_up_tokenization_spaces=False
+                    ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
                 ).strip()
                 continue
             times = [min(self._seconds(token), seconds) for token in run]
             if text:
-                yield start, times[0], text
+                yield start, times[0], text, ids
             start, text = times[-1], ""
         if text:
-            yield start, seconds, text
+            yield start, seconds, text, ids
 
     def left_off(self, tokens: list[int]) -> float | None:
         """Where a segment starts that it has left to the next window, as it is trained to."""
