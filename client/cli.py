@@ -3,6 +3,7 @@
 import gc
 import socket
 import sys
+import tempfile
 from contextlib import suppress
 from typing import Annotated
 
@@ -119,12 +120,24 @@ def up(
         if flower_port:
             console.print(f"Flower: http://{children.LOOPBACK}:{flower_port}")
         if port:
-            # Two clusters on one store would each run its batches, and no two have the same port.
-            files = str(environment.data() / f"files-{port}") if files is None else files
-            if files:
+            if files := _usual_store(port) if files is None else files:
                 console.print(Text(f"Files: {places.shown(files)}"), soft_wrap=True)
             cluster.start_gateway(port, files)
         cluster.watch()
+
+
+def _usual_store(port: int) -> str:
+    """Empty if it cannot be written: the user did not ask for it, and the rest works without."""
+    # Two clusters on one store would each run its batches, and no two have the same port.
+    folder = environment.data() / f"files-{port}"
+    try:
+        (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except (OSError, RuntimeError):  # The second is for a user who has no home.
+        why = f"{places.shown(str(folder))} cannot be written"
+        console.print(Text(f"Files: off, as {why}. Name a folder with --files."), soft_wrap=True)
+        return ""
+    return str(folder)
 
 
 def _port(asked: int | None, usual: int) -> int:

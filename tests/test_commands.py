@@ -50,6 +50,15 @@ def test_up_uses_the_configured_redis_and_leaves_it_running(site):
     assert site.reports() == []
 
 
+def test_up_starts_without_a_store_where_the_home_cannot_be_written(site):
+    port, data = children.free_port(), site.folder / "batchwell.toml"
+    up = site.start("batchwell", "up", "--no-flower", f"--port={port}", XDG_DATA_HOME=str(data))
+    until(lambda: up.require_running() or "Gateway: http" in up.log())
+    assert f"Files: off, as {data}/batchwell/files-{port} cannot be written" in up.log()
+    assert Http(up, port, "http").get("/v1/files").json()["error"]["code"] == "files_off"
+    children.stop([up])
+
+
 def test_up_ends_with_a_worker_that_cannot_load(site):
     site.configure('[models.broken]\npredictor = "predictors:FailsToLoad"')
     done = site.run("batchwell", "up", "--no-flower")
