@@ -266,6 +266,19 @@ def test_a_period_is_not_sent_as_the_number_that_stores_it(run):
             run(pd.DataFrame({"x": [0.5], "it": column}), "echo", column=["x", "it"])
 
 
+def test_a_period_that_arrow_holds_is_sent_as_its_text(run):
+    table = pa.table(pd.DataFrame({"it": pd.period_range("2024-01", periods=2, freq="M")}))
+    marks = {"ARROW:extension:name": "pandas.period", "ARROW:extension:metadata": '{"freq": "M"}'}
+    undefined = pa.table([[648, 649]], pa.schema([pa.field("it", pa.int64(), metadata=marks)]))
+    for each in (
+        table,
+        undefined,
+        pl.from_arrow(table),
+        table.to_pandas(types_mapper=pd.ArrowDtype),
+    ):
+        assert list(map(str, run(each, "echo", keep=[])["output"])) == ["2024-01", "2024-02"]
+
+
 def test_mixed_objects_reach_the_model_unchanged_or_fail_alone(run):
     values = ["a", b"a", 1, 1.5, True, DAY, [1, "b"], np.int8([1]), {1: 2}]
     unsendable = [object(), "\ud83d", 2**70]

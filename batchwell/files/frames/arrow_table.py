@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from batchwell.files.frames.frame import Column, Frame
+from batchwell.files.frames.frame import Column, Frame, meant
 
 
 class ArrowFrame(Frame):
@@ -10,7 +10,8 @@ class ArrowFrame(Frame):
         self._table, self.names, self.rows = table, table.column_names, len(table)
 
     def read(self, at: int, start: int, stop: int) -> Column:
-        return self._table.column(at)[start:stop]
+        # Where pandas has not defined its types, only the field tells of one.
+        return meant(self._table.column(at)[start:stop], self._table.field(at))
 
     def extended(self, kept: list[int] | None, added: pa.Table) -> pa.Table | pa.RecordBatch:
         table = (self._table if kept is None else self._table.select(kept))[: len(added)]

@@ -6,7 +6,8 @@ from typing import Any, Protocol, TypeAlias
 import pyarrow as pa
 
 from batchwell.errors import InputError
-from batchwell.files.arrow import columns
+from batchwell.files.arrow import cells, columns
+from batchwell.files.input.readers import schemas
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray | list[Any]
 
@@ -27,6 +28,11 @@ class Frame(Protocol):
     def name_of(self, label: Any) -> Any:
         """The name of the column that has this label. Anything else comes back as it is."""
         return label
+
+
+def meant(column: pa.Array | pa.ChunkedArray, field: pa.Field) -> pa.Array | pa.ChunkedArray:
+    """pandas' periods and intervals as a file job reads them, not as their stored numbers."""
+    return schemas.plain(cells.plain(column), field) if schemas.is_pandas_own(field) else column
 
 
 def place_of(asked: str, names: Sequence[str]) -> int:

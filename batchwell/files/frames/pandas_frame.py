@@ -27,6 +27,8 @@ class PandasFrame(Frame):
         if isinstance(column.dtype, np.dtype) and column.dtype.kind == "f":
             column = column.to_numpy()  # With its NaN, so that the model gets it as an array.
             return pa.array(column) if column.itemsize <= 8 else list(column)
+        if isinstance(column.dtype, pd.ArrowDtype):
+            return pa.array(column)
         if column.dtype != object or pd.api.types.infer_dtype(column) == "string":
             with suppress(pa.ArrowException, TypeError, UnicodeError, OverflowError):
                 array = pa.array(column, from_pandas=True)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from batchwell.errors import InputError
 from batchwell.files.arrow import cells, columns, selection, tables
 from batchwell.files.frames import objects
-from batchwell.files.frames.frame import Frame, place_of
+from batchwell.files.frames.frame import Frame, meant, place_of
 from batchwell.files.input.prompt import Prompt
 from batchwell.files.input.readers.file import FRAGMENT_ROWS
 from batchwell.files.input.source import Fragments, RowSource
@@ -77,7 +77,7 @@ class FrameSource(RowSource):
             column, faults = objects.column(column)
             lead = f"Its value in column {self._frame.names[at]!r} cannot be sent"
             return column, {row: f"{lead}: {cause}" for row, cause in faults.items()}
-        return column, {}
+        return meant(column, pa.field(self._frame.names[at], column.type)), {}
 
     def _cut(self, start: int, stop: int) -> Iterator[pa.Table]:
         read, faults, rows = {}, dict[int, str](), stop - start

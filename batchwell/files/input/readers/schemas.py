@@ -22,20 +22,23 @@ def used_columns(schema: pa.Schema, file: File) -> list[str]:
 def table_of(rows: pa.RecordBatch, schema: pa.Schema) -> pa.Table:
     """`rows` has the columns that are used. The others hold nulls, so none can stop the job."""
     found = dict.fromkeys(schema.names, pa.nulls(len(rows)))
-    found |= {name: _plain(rows[name], schema.field(name)) for name in rows.schema.names}
+    found |= {name: plain(rows[name], schema.field(name)) for name in rows.schema.names}
     return tables.of(found, len(rows), {})
 
 
-def _plain(column: pa.Array, field: pa.Field) -> pa.Array:
+def plain(column: pa.Array, field: pa.Field) -> pa.Array:
     """Without a library's own types, or categories: each slice would carry all of them."""
     if isinstance(column.type, pa.ExtensionType):
-        return _plain(column.storage, field)
+        return plain(column.storage, field)
     if pa.types.is_dictionary(column.type):
-        return _plain(column.dictionary_decode(), field)
-    kind, details = _extension(field)
-    if kind in (pandas_types.PERIOD, pandas_types.INTERVAL):
-        return pandas_types.plain(column, field.name, kind, details)
+        return plain(column.dictionary_decode(), field)
+    if is_pandas_own(field):
+        return pandas_types.plain(column, field.name, *_extension(field))
     return column
+
+
+def is_pandas_own(field: pa.Field) -> bool:
+    return _extension(field)[0] in (pandas_types.PERIOD, pandas_types.INTERVAL)
 
 
 def _extension(field: pa.Field) -> tuple[str, bytes]:
