@@ -115,6 +115,14 @@ def test_a_batch_sees_that_its_file_was_deleted_as_it_was_made(folder):
     assert not folder.create_batch(stored_batch(folder, input_file_id=file.id))
 
 
+def test_a_file_frees_its_room_as_soon_as_its_batch_is_seen_to_have_ended(folder):
+    file = stored_file(folder)
+    batch = stored_batch(folder, input_file_id=file.id)
+    stored_batch(folder, id=batch.id, input_file_id=file.id, status="completed", ended_at=1)
+    folder.delete_file(file.id)
+    assert folder.files.content(file.id).info() is None
+
+
 def test_the_parts_of_a_killed_upload_are_dropped(s3):
     store = BatchStore(Place.at("s3://bucket/killed"))
     upload = Upload(store.files, store.space)
@@ -141,7 +149,7 @@ def test_gateways_count_each_others_uploads_and_what_batches_hold(store):
     assert 5000 < one.space.used_bytes() == other.space.used_bytes() < 5500
     first, second = Upload(one.files, one.space), Upload(other.files, other.space)
     first.begin(3000)
-    with pytest.raises(FullError, match="10,000"):
+    with pytest.raises(FullError, match=r"no room for 3,000 more bytes.*10,000"):
         second.begin(3000)
     first.discard()
     second.begin(3000)

@@ -18,6 +18,7 @@ import pytest
 from harness import is_gone, new_site, until
 from stores import new_id, stored_batch, stored_file
 
+from batchwell.batch_api import cleanup
 from batchwell.batch_api.records import FILE_PREFIX, KEPT_S, Fault
 from batchwell.batch_api.store import BatchStore
 from batchwell.launch import children
@@ -103,6 +104,13 @@ def test_a_file_comes_back_as_it_was_sent_until_it_is_deleted(http, size):
     for call in (files.retrieve, files.content, files.delete):
         assert refused(call, made.id).status_code == 404
     assert content(http) == before
+
+
+def test_content_that_was_cut_short_in_the_store_is_refused_with_the_cause(http):
+    id = upload(http).id
+    http.store.files.content(id).put(LINE[:10])
+    assert "damaged: it has 10 bytes" in refused(http.openai.files.content, id).message
+    http.openai.files.delete(id)
 
 
 def test_files_are_listed_in_pages_even_as_they_are_deleted(http):
@@ -384,6 +392,30 @@ def test_a_store_that_fails_or_is_full_and_a_child_that_is_killed(site):
     assert "ended with signal 9" in http.process.log()
     http.process.send_signal(signal.SIGTERM)
     assert (http.process.wait(60), is_gone(second.pid)) == (0, True)
+
+
+def test_a_gateway_that_stops_finishes_an_upload_and_one_that_is_killed_makes_no_file(
+    site, monkeypatch
+):
+    stopped, killed = (serve(site, site.folder / "shared") for _ in range(2))
+    store, first, rest = killed.store, PURPOSE + FILE + bytes(2 * MIB), b"a\r\n" + END
+    begin = partial(begin_upload, size=len(first + rest), sent=first)
+    with begin(stopped) as caller, begin(killed):
+        until(lambda: sum(map(bool, store.files.folder.sizes().values())) == 2)
+        (child,) = until(psutil.Process(killed.process.pid).children)
+        killed.process.kill()
+        stopped.process.send_signal(signal.SIGTERM)
+        until(lambda: not children.is_listening(stopped.port))
+        caller.sendall(rest)
+        assert caller.recv(12) == b"HTTP/1.1 200"
+    assert stopped.process.wait(60) == 0
+    until(lambda: is_gone(child.pid))
+    (file,) = store.files.read(store.files.ids())
+    assert store.files.content(file.id).read() == bytes(2 * MIB) + b"a"
+    assert len(store.space.claims()) == len(store.files.orphans()) == 1
+    monkeypatch.setattr(cleanup, "_ABANDONED_S", -60)
+    cleanup.clean(store)
+    assert content(killed) == {f"{file.id}.data", f"{file.id}.json"}
 
 
 def test_a_store_that_cannot_be_written_stops_the_start(site, s3):

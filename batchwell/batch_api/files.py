@@ -5,9 +5,11 @@ files/<id>.json    its `FileRecord`, which never changes. The file exists from w
 """
 
 import time
+from typing import BinaryIO
 
 from batchwell.batch_api import records
 from batchwell.batch_api.records import FILE, FILE_PREFIX, FileRecord
+from batchwell.errors import WireError
 from batchwell.storage.places import Place
 
 
@@ -18,6 +20,13 @@ class Files:
 
     def content(self, id: str) -> Place:
         return self.folder / f"{id}.data"
+
+    def reader(self, record: FileRecord) -> BinaryIO:
+        """The size is checked first, as a download that has begun can no longer give an error."""
+        content = self.content(record.id)
+        if (info := content.info()) and (size := info["size"]) != record.bytes:
+            raise WireError(f"{content} is damaged: it has {size:,} bytes, not {record.bytes:,}.")
+        return content.reader()
 
     def publish(self, record: FileRecord) -> None:
         """Its content is whole."""

@@ -37,7 +37,7 @@ class Space:
             self._claimed_since += size - before
             try:
                 if (used := self._used_near_the_limit()) > self.max_bytes:
-                    raise self._full(used - size)
+                    raise self._full(used - size, f"{size:,} more bytes")
             except BaseException:
                 self.release(id, size)
                 self._measured_at = -math.inf
@@ -51,7 +51,7 @@ class Space:
     def require_room(self) -> None:
         with self._lock:
             if (used := self._used_near_the_limit()) >= self.max_bytes:
-                raise self._full(used)
+                raise self._full(used, "a new batch")
 
     def used_bytes(self) -> int:
         with self._lock:
@@ -89,8 +89,8 @@ class Space:
                     sizes[key] = max(size, sizes.get(key, 0))
         return sum(sizes.values())
 
-    def _full(self, used: int) -> FullError:
+    def _full(self, used: int, wanted: str) -> FullError:
         return FullError(
-            f"The store has no room: it holds {used:,} bytes, and may hold {self.max_bytes:,} "
-            "(--max-store-bytes). Delete some files."
+            f"The store has no room for {wanted}: it holds {used:,} bytes, and may hold "
+            f"{self.max_bytes:,}. Delete some files, or raise --max-store-bytes."
         )

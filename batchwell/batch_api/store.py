@@ -45,7 +45,8 @@ class BatchStore:
 
     def running(self) -> list[BatchRecord]:
         """Raises if one cannot be read, as nobody can then tell which content it needs."""
-        return list(filter(None, map(self.batches.get, self.batches.running_ids())))
+        found = map(self.batches.get, self.batches.running_ids())
+        return [batch for batch in found if batch and not batch.has_ended]
 
     def ended(self) -> list[BatchRecord]:
         self._ended.keep_only(ids := self.batches.ended_ids())

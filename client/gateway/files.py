@@ -96,7 +96,7 @@ async def download_file(call: Call) -> Reply:
     service, record = call.gateway.require_batch_service(), await _named(call)
 
     async def blocks() -> AsyncGenerator[bytes, None]:
-        reader = await service.run(service.store.files.content(record.id).reader)
+        reader = await service.run(service.store.files.reader, record)
         try:
             yield b""  # An empty file has headers too.
             while call.request.method == "GET" and (
