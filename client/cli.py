@@ -120,7 +120,8 @@ def up(
         if flower_port:
             console.print(f"Flower: http://{children.LOOPBACK}:{flower_port}")
         if port:
-            if files := _usual_store(port) if files is None else files:
+            files = _usual_store(port) if files is None else files
+            if files:
                 console.print(Text(f"Files: {places.shown(files)}"), soft_wrap=True)
             cluster.start_gateway(port, files)
         cluster.watch()
