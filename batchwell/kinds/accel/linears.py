@@ -30,11 +30,15 @@ def onednn(weight: Tensor, bias: Tensor, then: str = "none") -> Layer:
 
 def for_onednn(model: torch.nn.Module) -> None:
     """Give each of the model's dense layers a prepacked weight in place of its own."""
+    replace(model, onednn)
+
+
+def replace(model: torch.nn.Module, linear: Linear) -> None:
     for parent in list(model.modules()):
         for name, dense in parent.named_children():
             if type(dense) is torch.nn.Linear:
-                setattr(parent, name, prepacked := torch.nn.Module())
-                prepacked.forward = onednn(dense.weight.detach(), dense.bias)
+                setattr(parent, name, made := torch.nn.Module())
+                made.forward = linear(dense.weight.detach(), dense.bias)
 
 
 def int8(weight: Tensor, bias: Tensor) -> Layer:

@@ -1,6 +1,7 @@
 """The forward pass of a BERT-family model, with no padding tokens."""
 
 from collections.abc import Callable
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -24,8 +25,13 @@ _DISTILBERT: _Parts = attrgetter(
     *(f"attention.{name}_lin" for name in ("q", "k", "v", "out")),
     *("sa_layer_norm", "ffn.lin1", "ffn.activation", "ffn.lin2", "output_layer_norm"),
 )
+_MPNET: _Parts = attrgetter(
+    *(f"attention.attn.{name}" for name in "qkvo"),
+    "attention.LayerNorm",
+    *("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense", "output.LayerNorm"),
+)
 
-_ROBERTAS = ("roberta", "xlm-roberta", "camembert")
+_ROBERTAS = ("roberta", "xlm-roberta", "camembert", "mpnet")
 ARCHITECTURES = ("bert", "distilbert", "electra", *_ROBERTAS)
 
 
@@ -40,6 +46,9 @@ class Unpadded:
         self._heads = model.config.num_attention_heads
         is_distilled = self._type == "distilbert"
         stack, parts = (base.transformer, _DISTILBERT) if is_distilled else (base.encoder, _BERT)
+        self._bias: _RelativeBias | None = None
+        if self._type == "mpnet":
+            parts, self._bias = _MPNET, _RelativeBias(stack)
         self._layers = [_Layer(parts(layer), linear, fuses) for layer in stack.layer]
         is_by_token = type(model).__name__.endswith("ForTokenClassification")
         self._is_by_row = base is not model and not is_by_token
@@ -47,9 +56,10 @@ class Unpadded:
 
     def __call__(self, packed: Packed, layers: int | None = None) -> Tensor:
         states = self._project(self._embed(packed))
+        attend = partial(self._attend, bias=self._bias(packed)) if self._bias else self._attend
         for layer in self._layers[:layers]:
             projected = layer.project(states).unflatten(1, (3, self._heads, -1))
-            attended = self._attend(projected, packed)
+            attended = attend(projected, packed)
             if self._is_by_row and layer is self._layers[-1]:  # The head reads only first tokens.
                 attended, states = attended[packed.firsts], states[packed.firsts]
             states = layer.finish(attended, states)
@@ -81,6 +91,20 @@ class _Layer:
         for step in self._widen:
             wide = step(wide)
         return self._last_norm(self._narrow(wide).add_(states))
+
+
+class _RelativeBias:
+    """What MPNet adds to each head's scores, by the distance from the query to the key."""
+
+    def __init__(self, encoder: Any) -> None:
+        self._table, self._bucket = (
+            encoder.relative_attention_bias,
+            encoder.relative_position_bucket,
+        )
+
+    def __call__(self, packed: Packed) -> Tensor:
+        places = torch.arange(packed.longest, device=packed.ids.device)
+        return self._table.weight.T[None, :, self._bucket(places - places[:, None])].contiguous()
 
 
 def _weights(dense: Any) -> tuple[Tensor, Tensor]:

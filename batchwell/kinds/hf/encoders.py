@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batchwell.data.work import Lane
-from batchwell.kinds.accel import attention, linears, transfers
+from batchwell.kinds.accel import attention, flattened, linears, transfers
 from batchwell.kinds.accel.graphs import Forward, Graphs
 from batchwell.kinds.accel.packed import Packed
 from batchwell.kinds.accel.unpadded import ARCHITECTURES, Unpadded
@@ -116,6 +116,8 @@ class Encoder(Tuned[P]):
         is_known = config.model_type in ARCHITECTURES and not self.settings.trust_remote_code
         if precision == "int8":
             return {"onednn": unpadded(linears.int8)} if is_cpu and is_known else {}
+        if flattened.supports(config) and not self.settings.trust_remote_code:
+            return flattened.runtimes(copy, is_cpu) | stock
         if not is_known:
             return stock
         found = {"unpadded": unpadded(linears.plain)}
@@ -123,7 +125,7 @@ class Encoder(Tuned[P]):
             found["onednn"] = unpadded(linears.onednn)
             if getattr(config, "hidden_act", getattr(config, "activation", None)) == "gelu":
                 found["onednn-fused"] = unpadded(linears.onednn, fuses=True)
-        elif precision != "fp32":
+        elif precision != "fp32" and config.model_type != "mpnet":  # The kernel takes no bias.
             flash = unpadded(linears.plain, attention.flash)
             found = {"flash": lambda: self._graphs(flash())} | found
         return found | stock
