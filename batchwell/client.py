@@ -4,6 +4,7 @@ import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any, Self, TypeVar
+from uuid import uuid4
 
 import msgspec
 
@@ -103,7 +104,7 @@ class Client:
         return await self._infer(ASYNCIO, call)
 
     async def _infer(self, io: IO, call: Call) -> Any:
-        sharing, job = self._sharing.get(), None
+        sharing, sent = self._sharing.get(), None
         member = sharing.enter(call)
         try:
             if member.answer:  # It shares a request with other calls, which a thread sends.
@@ -112,13 +113,15 @@ class Client:
                     if member.answer.done():
                         return sharing.outputs(member)
                     return await io.call(lambda: sharing.outputs(member))
-            job = await self._submit(
-                io, call.batch, call.model, call.params, queue=call.queue, partial=call.partial
-            )
-            outputs = member.learn(outputs_of(await job._handle.outcome(io, member.time_left)))
-            return (outputs, await io.call(job.timings)) if call.is_timed else outputs
+            handle = Handle(self._app.backend, str(uuid4()))
+            with handle.expecting():
+                sent = await io.call(
+                    lambda: call.send(self._app, handle.id), undo=self._app.backend.discard
+                )
+                outputs = member.learn(outputs_of(await handle.outcome(io, member.time_left)))
+            return (outputs, await io.call(handle.timings)) if call.is_timed else outputs
         finally:
-            if unwanted := sharing.leave(member) or (job and job.id):
+            if unwanted := sharing.leave(member) or sent:
                 await io.tidy(lambda: self._app.backend.discard(unwanted))
 
     def submit(
@@ -139,11 +142,8 @@ class Client:
         self, batch: Any, model: str | None = None, params: _Params = None, **options: Any
     ) -> Job:
         """If it is cancelled, nothing stays in Redis."""
-        return await self._submit(ASYNCIO, batch, model, params, **options)
-
-    async def _submit(self, io: IO, *arguments: Any, **options: Any) -> Job:
-        return await io.call(
-            lambda: self.submit(*arguments, **options),
+        return await ASYNCIO.call(
+            lambda: self.submit(batch, model, params, **options),
             undo=lambda job: self._app.backend.discard(job.id),
         )
 

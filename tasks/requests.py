@@ -68,7 +68,7 @@ def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
     part = app.store.payloads.wrap(made.body, app.backend.expires)
     outputs = order.outputs([part], made.errors, made.truncated)
     try:
-        attempt.succeed(timings)
+        attempt.finish(outputs, timings)
     except Exception:
         app.store.payloads.free(names_in(outputs))
         raise

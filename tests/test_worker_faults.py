@@ -116,6 +116,14 @@ def test_a_job_outlives_a_kill_at_each_step_of_its_chord(quick, moment):
     assert -1 not in map(quick.redis.ttl, quick.keys()), "what the dead worker left expires"
 
 
+def test_a_request_outlives_a_kill_just_before_it_is_finished(quick):
+    doomed = quick.worker(app="doomed", DIE_AT="batchwell.store.records:Records.finish")
+    job = quick.client.submit([7])
+    assert doomed.wait(60) == -signal.SIGKILL
+    quick.worker("gpu1")
+    assert column(job.get(60)) == [7]
+
+
 def test_a_job_is_sent_again_if_the_worker_that_plans_it_dies(quick):
     job = quick.client.submit(ROWS)
     doomed = quick.start_worker(app="doomed", DIE_AT="batchwell.store.records:Records.commit")

@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 from celery import group, states
+from celery.app.task import get_actual_ignore_result
 from celery.exceptions import TaskRevokedError
 from celery.result import ResultSet
 from kombu import serialization
@@ -34,6 +35,7 @@ from batchwell.results.waiter import BLOCKING, Deadline, block
 from batchwell.store.payloads import names_in
 from batchwell.store.records import Order, Stale
 from batchwell.store.store import Store
+from batchwell.timings import Timings
 
 
 class ResultBackend(CanvasBackend):
@@ -72,6 +74,27 @@ class ResultBackend(CanvasBackend):
     def store_result(self, task_id: str, result: Any, state: str, *rest: Any, **more: Any) -> Any:
         state = states.REVOKED if isinstance(result, CancelledError) else state
         return super().store_result(task_id, result, state, *rest, **more)
+
+    def finish(self, request: Any, outputs: Any, lease: str, timings: Timings) -> bool:
+        """Do in one step all that follows a request's success, unless other tasks follow it too.
+
+        False leaves all of it to the caller and to Celery.
+        """
+        is_followed = request.chain or request.callbacks or request.chord or foreign.app_queue()
+        is_ignored = get_actual_ignore_result(self.app.tasks[request.task], request)
+        if is_followed or is_ignored or self.store.separate_results:
+            return False
+        meta = self._get_result_meta(outputs, states.SUCCESS, None, request)
+        result = self.get_key_for_task(request.id), self.encode(meta | {"task_id": request.id})
+        records = self.store.records
+        request.is_finished = records.finish(request.id, lease, timings, result, self.expires)
+        return request.is_finished
+
+    def mark_as_done(
+        self, id: str, result: Any, request: Any = None, *rest: Any, **more: Any
+    ) -> None:
+        if not getattr(request, "is_finished", False):
+            super().mark_as_done(id, result, request, *rest, **more)
 
     def prepare_exception(self, error: BaseException, serializer: Any = None) -> Any:
         """The fields go beside the arguments, from which Celery rebuilds the error."""

@@ -15,9 +15,6 @@ from kombu.utils import json
 
 from batchwell.config.address import Address
 
-ID_HEADER = "batchwell_id"
-"""The caller's id, which a chunk's message has in no other header."""
-
 STREAM_HEADER = "batchwell_stream"
 
 _PROPERTIES = ("correlation_id", "reply_to", "delivery_mode")

@@ -9,6 +9,7 @@ from typing import Any
 
 import celery
 import numpy as np
+from celery._state import get_current_task
 
 from batchwell.config.address import SCHEMES
 from batchwell.data import batches
@@ -54,7 +55,7 @@ def infer_signature(
 
 def app_queue() -> str | None:
     """If this thread's task is a step of a foreign app's canvas: that app's default queue."""
-    if not (task := celery.current_task) or task.name == names.CHUNK:
+    if (task := get_current_task()) is None or task.name == names.CHUNK:
         return None
     if task.name == names.INFER_JSON:
         return task.request.kwargs.get("app_queue") or CELERYS_DEFAULT_QUEUE

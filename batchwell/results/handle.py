@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,11 @@ class Handle:
         self._searched = time.monotonic()
         self._missed: Order | None = None
         self._idle_listeners: list[Listener] = []
+
+    def expecting(self) -> AbstractContextManager[None]:
+        """Enter it before the work is sent, and its first wait saves a round trip."""
+        self._idle_listeners.append(listener := Listener(self.backend, self.id))
+        return listener.expecting()
 
     def get(self, timeout: float | None, check: _Check = None) -> Any:
         """The outputs, or the error raised."""

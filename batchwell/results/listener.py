@@ -24,11 +24,24 @@ class Listener:
         self._order: Order | None = None
         self._download: Download | None = None
         self._may_be_a_job = True
+        self._early: Notification | None = None
+
+    @contextmanager
+    def expecting(self) -> Iterator[None]:
+        """Around the sending and the wait. The sender's script then asks for the notification."""
+        store, early = self._backend.store, Notification()
+        if not store.separate_results:
+            self._early = early
+            store.notifier.expect(self._key, early)
+        try:
+            yield
+        finally:
+            store.notifier.unwatch(self._key, early)
 
     @contextmanager
     def listening(self, deadline: Deadline) -> Iterator[None]:
         self._store, self._deadline = self._backend.store, deadline
-        self._notification = Notification()
+        self._notification = self._early or Notification()
         self._began = self._polled = time.monotonic()
         self._has_polled = self._has_state = False
         try:
@@ -64,6 +77,9 @@ class Listener:
 
     def _stored(self) -> Meta | None:
         """The result that the notification carried, or else the one in Redis."""
+        early, self._early = self._early, None
+        if early and not early.done():
+            return None
         self._store.notifier.unwatch(self._key, self._notification)
         last, self._notification = self._notification, Notification()
         meta = self._backend.decode(last.result() or None) if last.done() else None

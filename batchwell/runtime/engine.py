@@ -107,7 +107,11 @@ class Engine:
             self.queue.add_turn(work, -spent)
 
     def _count_off(self, work: RunState, rows: int) -> None:
-        if self.queue.count_off(work, rows):
+        if not self.queue.count_off(work, rows):
+            return
+        if work.run.kind is WorkKind.REQUEST and self.queue.is_alone(work):
+            self._guarded(work, self._reply)  # Nothing waits for this thread, so none is woken.
+        else:
             self._replier.submit(self._guarded, work, self._reply)
 
     def _reply(self, work: RunState) -> None:

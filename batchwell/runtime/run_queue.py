@@ -97,6 +97,9 @@ class RunQueue:
             work.rows_left -= rows
             return not work.rows_left
 
+    def is_alone(self, work: RunState) -> bool:
+        return self._open.keys() == {work.run.ticket}
+
     def close_ended_streams(self) -> None:
         """Call it on the model's thread: a generator should end on the thread where it ran."""
         while self._ended_streams:

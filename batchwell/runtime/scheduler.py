@@ -97,6 +97,8 @@ class Scheduler(Generic[Owner]):
             return []
         oldest, waiting = next(iter(lane.items()))
         most, own = self._budget.rows, waiting.costs
+        if len(lane) == len(own) == 1:
+            return [(oldest, _remove(lane, oldest, 0, 1))]
         if most <= len(own) and own[most - 1] == own[0] <= self._budget.tokens // most:
             return [(oldest, _remove(lane, oldest, 0, most))]  # No other rows could do better.
         owners = list(_mergeable(lane))

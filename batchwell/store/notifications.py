@@ -22,32 +22,39 @@ from batchwell.system.threads import Periodic
 Notification = Future[bytes]
 """Its result is what has been stored, or empty if the waiter must fetch that."""
 
-_WAITERS_TTL_S = 60
 _IDLE_S = 30.0
 
-_SET_AND_NOTIFY = """
-local result, value, ttl = ARGV[1], ARGV[2], ARGV[3]
-local waiters = key('batchwell:waiters:' .. result)
-even_if_full()
-redis.call('SET', result, value, 'EX', ttl)
-redis.call('PUBLISH', result, value)  -- where a stock Celery backend listens
-for _, channel in ipairs(redis.call('SMEMBERS', waiters)) do
-    local carries = #value <= 65536 and string.sub(channel, -1) == '+'
-    redis.call('PUBLISH', channel, carries and result .. '\\0' .. value or result)
+LUA = """
+local function add_waiter(result, channel)
+    local waiters = key('batchwell:waiters:' .. result)
+    redis.call('SADD', waiters, channel)
+    redis.call('EXPIRE', waiters, 60)
 end
-redis.call('DEL', waiters)
+
+local function store_and_notify(result, value, ttl)
+    local ALL, waiters = 1000000, key('batchwell:waiters:' .. result)
+    redis.call('SET', result, value, 'EX', ttl)
+    redis.call('PUBLISH', result, value)  -- where a stock Celery backend listens
+    for _, channel in ipairs(redis.call('SPOP', waiters, ALL)) do
+        local carries = #value <= 65536 and string.sub(channel, -1) == '+'
+        redis.call('PUBLISH', channel, carries and result .. '\\0' .. value or result)
+    end
+end
 """
 
-_GET_OR_WAIT = """
-local result, channel, ttl = ARGV[1], ARGV[2], ARGV[3]
-local waiters, value = key('batchwell:waiters:' .. result), redis.call('GET', result)
-if not value or ARGV[4] == 'again' then
+_SET_AND_NOTIFY = LUA + "even_if_full() store_and_notify(ARGV[1], ARGV[2], ARGV[3])"
+
+_GET_OR_WAIT = (
+    LUA
+    + """
+local value = redis.call('GET', ARGV[1])
+if not value or ARGV[3] == 'again' then
     even_if_full()
-    redis.call('SADD', waiters, channel)
-    redis.call('EXPIRE', waiters, ttl)
+    add_waiter(ARGV[1], ARGV[2])
 end
 return value
 """
+)
 
 
 class Notifier:
@@ -66,13 +73,21 @@ class Notifier:
 
     def watch(self, key: bytes, notification: Notification, again: bool) -> Any:
         """The value of `key`. If it has none, or with `again`, the next `store` is notified."""
+        self.expect(key, notification)
+        return self._lua(_GET_OR_WAIT, key, self._channel, "again" if again else "")
+
+    def waiter(self, key: bytes) -> tuple[bytes, str] | None:
+        """For the script that sends the work, if someone here already expects its result."""
+        return (key, self._channel) if key in self._waiting else None
+
+    def expect(self, key: bytes, notification: Notification) -> None:
+        """As `watch`, without telling Redis."""
         with self._lock:
             self._waiting.setdefault(key, set()).add(notification)
             self._listen_until = time.monotonic() + _IDLE_S
             if self._listener is None:
                 self._listener = Periodic("listen for results", self._listen)
                 self._listener.start()
-        return self._lua(_GET_OR_WAIT, key, self._channel, _WAITERS_TTL_S, "again" if again else "")
 
     def unwatch(self, key: bytes, notification: Notification) -> None:
         with self._lock:

@@ -15,10 +15,14 @@ A lease is "<label>:<random>", where the label names one sending of one batch.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 from uuid import uuid4
 
 from batchwell.store.server import Server
 
+ID_HEADER = "batchwell_id"
+"""The caller's id, which a chunk's message has in no other header."""
 LABEL_HEADER = "batchwell_label"
 FALLBACK_HEADER = "batchwell_fallback"
 """The queue that a message moves to when the worker that was chosen for it has gone."""
@@ -28,6 +32,9 @@ SENT_HEADER = "batchwell_sent"
 PIECES = "batchwell.pieces."
 """The prefix of the queues for queries. Each query's chunks are all taken before the next's."""
 
+RECORD_FIELDS = ("order", "sent", "done", "end", "began")
+"""What a `Record` is made from. They are read as a message is taken, which saves a round trip."""
+
 _SEPARATOR = "\x06\x16"
 _PRIORITIES = (0, 3, 6, 9)
 
@@ -35,6 +42,7 @@ LUA = (
     f"""
 local leases, leased = key('batchwell:leases'), key('batchwell:leased')
 local PIECES = '{PIECES}'
+local ID, RECORD_FIELDS = '{ID_HEADER}', {{{", ".join(map(repr, RECORD_FIELDS))}}}
 local BACKLOG, LABEL, FALLBACK = 'batchwell:backlog:', '{LABEL_HEADER}', '{FALLBACK_HEADER}'
 """
     + r"""
@@ -43,10 +51,10 @@ local function is_backlog(item) return string.sub(item, 1, #BACKLOG) == BACKLOG 
 local function queue_of(list) return string.match(list, '^[^\6]*') end
 
 local function length_of(queue)
-    local length = 0
-    for _, suffix in ipairs({'', '\6\0223', '\6\0226', '\6\0229'}) do
-        length = length + redis.call('LLEN', key(queue .. suffix))
-    end
+    local length = redis.call('LLEN', key(queue))
+    local lower = {key(queue .. '\6\0223'), key(queue .. '\6\0226'), key(queue .. '\6\0229')}
+    if redis.call('EXISTS', unpack(lower)) == 0 then return length end
+    for _, list in ipairs(lower) do length = length + redis.call('LLEN', list) end
     return length
 end
 
@@ -57,9 +65,10 @@ end
 
 local function wake(list)
     local signal = key('batchwell:ring:' .. queue_of(list))
-    if redis.call('EXISTS', signal) == 0 then
-        redis.call('LPUSH', signal, 1)
+    if redis.call('LPUSH', signal, 1) == 1 then
         redis.call('EXPIRE', signal, 60)
+    else
+        redis.call('LPOP', signal)
     end
 end
 
@@ -98,15 +107,16 @@ end
 )
 
 _TAKE = """
-even_if_full()
-local wanted, seconds, taken = tonumber(ARGV[1]), ARGV[2], {}
--- A call whose reply was lost is repeated. The time keeps it from overwriting its first leases.
-local random = ARGV[3] .. table.concat(redis.call('TIME'), '.') .. '.'
+local wanted, seconds, lists, taken = tonumber(ARGV[1]), ARGV[2], {}, {}
+for i = 4, #ARGV do lists[i - 3] = key(ARGV[i]) end
+local filled = redis.call('EXISTS', unpack(lists))
 for i = 4, #ARGV do
-    local list = ARGV[i]
+    if filled == 0 then break end
+    local list, was_filled = ARGV[i], false
     while #taken < wanted do
-        local message = redis.call('RPOP', key(list))
+        local message = redis.call('RPOP', key(list))  -- A full Redis allows it, as a delete.
         if not message then break end
+        was_filled = true
         if is_backlog(message) then
             local backlog = message
             message = redis.call('RPOP', key(backlog))
@@ -116,15 +126,21 @@ for i = 4, #ARGV do
             end
         end
         if message then
-            local lease = (header(message, LABEL) or '') .. ':' .. random .. #taken
+            -- A call whose reply was lost is repeated. The time keeps its leases apart.
+            local random = string.format('%s%.6f.%d', ARGV[3], now(), #taken)
+            local lease = (header(message, LABEL) or '') .. ':' .. random
             hold(lease, list, message, seconds)
-            table.insert(taken, {lease, message})
+            local id = header(message, ID)
+            local record = id and key('batchwell:record:' .. id)
+            local fields = record and redis.call('HMGET', record, unpack(RECORD_FIELDS))
+            table.insert(taken, {lease, message, fields or {}})
         end
     end
     if #taken == wanted then
         if redis.call('EXISTS', key(list)) == 1 then wake(list) end  -- for another worker
         break
     end
+    if was_filled then filled = filled - 1 end
 end
 return taken
 """
@@ -201,17 +217,28 @@ return 0
 """
 
 
+class Taken(NamedTuple):
+    lease: str
+    message: bytes
+    record: list[bytes | None]
+    """The `RECORD_FIELDS` of its record, if it names one."""
+
+
 class Queues:
     def __init__(self, server: Server) -> None:
         self._server, self._lua = server, server.lua(LUA)
 
-    def take(self, queues: Sequence[str], most: int, lease_s: float) -> list[tuple[str, bytes]]:
-        """Messages, each with its lease. Priority outranks the order of `queues`."""
-        taken = self._lua(_TAKE, most, lease_s, uuid4().hex, *_lists(queues))
-        return [(lease.decode(errors="replace"), message) for lease, message in taken]
+    def take(
+        self, queues: Sequence[str], most: int, lease_s: float, wait_s: float = 0
+    ) -> list[Taken]:
+        """Priority outranks the order of `queues`.
 
-    def await_wake(self, queues: Sequence[str], timeout: float) -> None:
-        self._server.brpop([self._server.key(f"batchwell:ring:{q}") for q in queues], timeout)
+        With `wait_s`, it first waits that long to be woken, in the same round trip.
+        """
+        rings = [self._server.key(f"batchwell:ring:{queue}") for queue in queues]
+        wait = ("BRPOP", *rings, wait_s) if wait_s else None
+        taken = self._lua(_TAKE, most, lease_s, uuid4().hex, *_lists(queues), after=wait)
+        return [Taken(lease.decode(errors="replace"), *rest) for lease, *rest in taken]
 
     def wake(self, queue: str) -> None:
         self._lua("wake(ARGV[1])", queue)
@@ -277,6 +304,7 @@ def _backlog(label: str) -> str:
     return f"batchwell:backlog:{label}"
 
 
+@lru_cache(1024)
 def list_of(queue: str, priority: int | None) -> str:
     """kombu keeps a list for each of four priorities, and rounds the others down."""
     step = max(step for step in _PRIORITIES if step <= max(priority or 0, 0))

@@ -35,7 +35,7 @@ from batchwell.data.formats import Format
 from batchwell.data.wire import Parcel, Reference
 from batchwell.data.work import WorkKind
 from batchwell.errors import BatchwellError, WireError
-from batchwell.store import queues
+from batchwell.store import notifications, queues
 from batchwell.store.server import Server
 from batchwell.timings import Timings
 
@@ -45,7 +45,25 @@ LUA = (
     queues.LUA
     + """
 local record, jobs = key('batchwell:record:' .. ARGV[1]), key('batchwell:jobs')
-local function get(field) return redis.call('HGET', record, field) end
+
+-- The fields that most scripts ask about are read together, and again only after a `set`.
+local USUAL, known = {'label', 'order', 'replaces', 'sent', 'end', 'spare', 'gatherer'}, nil
+local function get(field)
+    if not known then
+        known = {}
+        for at, value in ipairs(redis.call('HMGET', record, unpack(USUAL))) do
+            known[USUAL[at]] = value
+        end
+    end
+    if known[field] ~= nil then return known[field] end
+    return redis.call('HGET', record, field)
+end
+
+local function set(...)
+    redis.call('HSET', record, ...)
+    known = nil
+end
+
 local function spare() return get('label') .. ':spare' end
 local function hold_spare(seconds) hold(spare(), get('spare_list'), get('spare'), seconds) end
 
@@ -65,7 +83,9 @@ end
 )
 
 # A record is replaced only by the worker that plans it, and only until that has queued the work.
-_OPEN = """
+_OPEN = (
+    notifications.LUA
+    + """
 local order, label, ttl, replaces = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 if get('label') == label then return 'ours' end
 local is_unplanned = get('label') == replaces or not get('sent')
@@ -73,30 +93,33 @@ if get('label') and (replaces == '' or get('end') or not is_unplanned) then retu
 local list, message, seconds, is_job = ARGV[6], ARGV[7], tonumber(ARGV[8]), ARGV[9] == '1'
 if length_of(ARGV[10]) >= tonumber(ARGV[11]) then return 'crowded' end
 local last = get('label') and spare()
-redis.call('HSET', record, 'order', order, 'label', label)
-if replaces ~= '' then redis.call('HSET', record, 'replaces', replaces) end
+set('order', order, 'label', label, 'sent', 1)
+if replaces ~= '' then set('replaces', replaces) end
 redis.call('EXPIRE', record, ttl)
 if last then release(last) end
 if is_job then
-    redis.call('HSET', record, 'spare_list', list, 'spare', message)
     redis.call('HDEL', record, 'sent')
+    set('spare_list', list, 'spare', message)
     hold_spare(seconds)
     redis.call('SADD', jobs, ARGV[1])
     redis.call('EXPIRE', jobs, ttl)
+elseif seconds > 0 then
+    hold(label .. ':later', list, message, seconds)
 else
-    redis.call('HSET', record, 'sent', 1)
-    if seconds > 0 then hold(label .. ':later', list, message, seconds) else put(list, message) end
+    put(list, message)
 end
-if ARGV[12] then redis.pcall('PUBLISH', ARGV[12], ARGV[13]) end
+if ARGV[12] ~= '' then add_waiter(ARGV[12], ARGV[13]) end
+if ARGV[14] then redis.pcall('PUBLISH', ARGV[14], ARGV[15]) end
 return 'ours'
 """
+)
 
 _COMMIT = """
 local label, list, seconds = ARGV[2], ARGV[3], tonumber(ARGV[4])
 if get('label') ~= label then return 0 end
 if get('sent') then return 1 end
 if get('end') or not holds(spare()) then return 0 end
-redis.call('HSET', record, 'sent', 1)
+set('sent', 1)
 release(spare())
 local backlog = BACKLOG .. label
 if seconds > 0 then hold(label .. ':later', list, backlog, seconds) else put(list, backlog) end
@@ -118,8 +141,9 @@ _END = """
 local lease, outcome, ttl = ARGV[2], ARGV[3], ARGV[4]
 if not get('label') or not holds(lease) then return false end
 even_if_full()
-if redis.call('HSETNX', record, 'end', outcome) == 1 then
-    if ARGV[5] then redis.call('HSET', record, 'timings', ARGV[5]) end
+if not get('end') then
+    set('end', outcome)
+    if ARGV[5] then set('timings', ARGV[5]) end
     redis.call('EXPIRE', record, ttl)
     redis.call('SREM', jobs, ARGV[1])
     give_back(get('label') .. ':later')
@@ -128,6 +152,21 @@ if redis.call('HSETNX', record, 'end', outcome) == 1 then
 end
 return get('end')
 """
+
+_FINISH = (
+    notifications.LUA
+    + """
+local lease, timings, result, value, ttl = ARGV[2], ARGV[3], ARGV[4], ARGV[5], ARGV[6]
+if get('end') then return get('timings') == timings end  -- This call again, its reply lost.
+local is_current = string.match(lease, '^[^:]*') == get('label')
+if not is_current or redis.call('ZREM', leases, lease) == 0 then return false end
+redis.call('HDEL', leased, lease)
+set('end', 'null', 'timings', timings)
+redis.call('EXPIRE', record, ttl)
+store_and_notify(result, value, ttl)
+return true
+"""
+)
 
 _BEGIN = """
 if not get('label') then return end
@@ -138,17 +177,21 @@ redis.call('HSETNX', record, 'began', ARGV[2])
 _CLAIM_GATHER = """
 if get('label') ~= ARGV[2] then return false end
 even_if_full()
-redis.call('HSETNX', record, 'gatherer', ARGV[3])
+if not get('gatherer') then set('gatherer', ARGV[3]) end
 release(spare())
 return get('gatherer') == ARGV[3]
 """
 
 _DELETE = """
 local result = ARGV[2] ~= '' and redis.call('GETDEL', ARGV[2])
-redis.call('UNLINK', key('batchwell:stream:' .. ARGV[1]))
+local order, stream = get('order'), key('batchwell:stream:' .. ARGV[1])
+if get('end') and not get('spare') then  -- A request that has ended holds nothing else.
+    redis.call('UNLINK', record, stream)
+    return {result, order}
+end
+redis.call('UNLINK', stream)
 redis.call('SREM', jobs, ARGV[1])
-if not get('label') then return {result, false} end
-local order = get('order')
+if not order then return {result, false} end
 release(spare())
 -- Let the messages run, so that later steps of a user's chain are told of the loss.
 if get('sent') and not get('end') then
@@ -225,6 +268,14 @@ class Record(NamedTuple):
     error: BatchwellError | None
     began: float | None
 
+    @classmethod
+    def of(cls, fields: Any) -> "Record | None":
+        order, sent, done, end, began = fields
+        if order is None:
+            return None
+        outcome = bool(end), _error(end)
+        return cls(_ORDER.load(order), bool(sent), int(done or 0), *outcome, began and float(began))
+
 
 class Deleted(NamedTuple):
     result: bytes | None
@@ -265,28 +316,24 @@ class Records:
         *,
         ttl: int,
         max_waiting: int,
+        waiter: tuple[bytes, str] | None = None,
         event: tuple[str, ...] = (),
     ) -> Literal["ours", "taken", "crowded"]:
-        """Write the record, queue a request's message, and publish its event, in one step."""
+        """Write the record, queue a request's message, and publish its event, in one step.
+
+        `waiter` is the result's key, and the channel to notify of it.
+        """
         record = (id, _encode(order), order.label, ttl, order.replaces or "")
         is_job = int(order.chunks > 0)
-        return self._lua(
-            _OPEN, *record, *posting, is_job, order.sent_to, max_waiting, *event
-        ).decode()
+        room, told = (order.sent_to, max_waiting), (*(waiter or ("", "")), *event)
+        return self._lua(_OPEN, *record, *posting, is_job, *room, *told).decode()
 
     def commit(self, id: str, order: Order, list: str, after_s: float) -> bool:
         """Queue a job's backlog. False if the job was ended while it was being sent."""
         return bool(self._lua(_COMMIT, id, order.label, list, after_s))
 
     def get(self, id: str) -> Record | None:
-        found: Any = self._server.hmget(self._key(id), ["order", "sent", "done", "end", "began"])
-        order, sent, done, end, began = found
-        if order is None:
-            return None
-        outcome = bool(end), _error(end)
-        return Record(
-            _ORDER.load(order), bool(sent), int(done or 0), *outcome, began and float(began)
-        )
+        return Record.of(self._server.hmget(self._key(id), queues.RECORD_FIELDS))
 
     def begin(self, id: str, moment: float) -> None:
         """Only the first call counts."""
@@ -338,6 +385,15 @@ class Records:
         if standing is None:
             raise Stale
         return _error(standing)
+
+    def finish(
+        self, id: str, lease: str, timings: Timings, result: tuple[bytes, bytes], ttl: int
+    ) -> bool:
+        """End a request well, store its `result` (a key and its value), and release the lease.
+
+        False, with nothing changed, if it has ended already or the lease is lost.
+        """
+        return bool(self._lua(_FINISH, id, lease, msgspec.json.encode(timings), *result, ttl))
 
     def claim_gather(self, id: str, label: str, tag: str) -> bool:
         """True for the first gather message that asks, however often it is delivered."""

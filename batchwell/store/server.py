@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
+import hiredis
 import redis
 
 from batchwell.config.address import Address
@@ -22,8 +23,9 @@ _FAILOVER_S = 1.0
 _PRELUDE = """
 local function key(name) return KEYS[1] .. name end
 
+local clock
 local function now()
-    local clock = redis.call('TIME')
+    clock = clock or redis.call('TIME')
     return clock[1] + clock[2] / 1e6
 end
 
@@ -56,7 +58,30 @@ class Server(redis.Redis):
     def lua(self, shared: str = "") -> Callable[..., Any]:
         """A function that runs a script with its ARGV. Scripts may use the prelude and `shared`."""
         compiled = cache(lambda script: self.register_script(_PRELUDE + shared + script))
-        return lambda script, *arguments: compiled(script)([self.address.prefix], arguments)
+
+        def run(script: str, *arguments: Any, after: tuple[Any, ...] | None = None) -> Any:
+            """`after` is a command to send before it, in the same round trip."""
+            loadable, prefix = compiled(script), self.address.prefix
+            call = ("EVALSHA", loadable.sha, 1, prefix, *arguments)
+            try:
+                return self._run(partial(self._exchange, [after, call] if after else [call]))
+            except redis.exceptions.NoScriptError:
+                return loadable([prefix], arguments)
+
+        return run
+
+    def _exchange(self, commands: list[tuple[Any, ...]]) -> Any:
+        """The last reply. A script's needs none of redis-py's client, which doubles its cost."""
+        packed = b"".join(map(hiredis.pack_command, commands))
+        connection = self.connection_pool.get_connection()
+        try:
+            connection.send_packed_command([packed])
+            return [connection.read_response() for _ in commands][-1]
+        except BaseException:
+            connection.disconnect()  # A reply may be left unread.
+            raise
+        finally:
+            self.connection_pool.release(connection)
 
     def execute_command(self, *arguments: Any, **options: Any) -> Any:
         execute = super().execute_command
@@ -112,7 +137,7 @@ class Server(redis.Redis):
             try:
                 reply = execute()
             except redis.exceptions.NoScriptError:
-                raise  # redis-py catches it, and loads the script.
+                raise  # Whoever ran the script catches it, and loads the script.
             except redis.RedisError as error:
                 if _is_from_a_replica(error):
                     self.connection_pool.disconnect(inuse_connections=False)

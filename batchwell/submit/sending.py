@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from batchwell.celery_ext.app import SERIALIZER, App
-from batchwell.celery_ext.envelopes import ID_HEADER, STREAM_HEADER
+from batchwell.celery_ext.envelopes import STREAM_HEADER
 from batchwell.data.wire import Parcel, Reference
 from batchwell.data.work import WorkKind
 from batchwell.errors import BatchwellError, LostError, RedisUnavailableError
@@ -93,8 +93,15 @@ class Sending:
             self._app.send_task(signature.task, signature.args, signature.kwargs, **options)
         posting = Posting(queues.list_of(options["queue"], self._priority), messages[0], after_s)
         most = 2**31 if order.replaces else self._terms.max_waiting
+        waiter = self._store.notifier.waiter(self._app.backend.get_key_for_task(self._id))
         answer = self._store.records.open(
-            self._id, order, posting, ttl=self._ttl, max_waiting=most, event=outbox.event or ()
+            self._id,
+            order,
+            posting,
+            ttl=self._ttl,
+            max_waiting=most,
+            waiter=None if self._store.separate_results else waiter,
+            event=outbox.event or (),
         )
         if answer == "crowded":
             seconds = self._cluster.pace(order.model or "") * order.rows
@@ -177,7 +184,11 @@ class Sending:
         """Without the two reprs, Celery would put the rows themselves in events and logs."""
         given = self._options.get("headers") or {}
         sent = given.get(queues.SENT_HEADER, self._due) if order.replaces else self._due
-        ours = {ID_HEADER: self._id, queues.LABEL_HEADER: order.label, queues.SENT_HEADER: sent}
+        ours = {
+            queues.ID_HEADER: self._id,
+            queues.LABEL_HEADER: order.label,
+            queues.SENT_HEADER: sent,
+        }
         return {
             "queue": queue,
             "headers": given | ours,

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+from uuid import uuid4
 
 import numpy as np
 
@@ -48,6 +49,10 @@ class Call(NamedTuple):
     partial: bool
     timeout: float | None
     is_timed: bool = False
+
+    def send(self, app: App, id: str) -> str:
+        work = self.batch, self.model, self.params, self.partial
+        return dispatch.send(app, *work, task_id=id, queue=self.queue)
 
 
 class SendAlone(Exception):
@@ -183,24 +188,27 @@ class Sharing:
 
     def _ask(self, message: _Message, members: list[Member]) -> PartialResult:
         call, batch = members[0].call, batches.join([member.call.batch for member in members])
-        id = dispatch.send(self._app, batch, call.model, call.params, True, queue=call.queue)
+        handle = Handle(self._app.backend, str(uuid4()))
+        with handle.expecting():
+            call._replace(batch=batch, partial=True).send(self._app, handle.id)
+            return self._await(handle, message, call)
 
+    def _await(self, handle: Handle, message: _Message, call: Call) -> PartialResult:
         def require_a_caller() -> None:
             if not message.members:
                 raise SendAlone
 
         with self._lock:
-            message.id, is_ours_to_discard = id, not message.members
+            message.id, is_ours_to_discard = handle.id, not message.members
         # Each caller applies its own timeout. Those with none give up in an outage, as usual.
         timeout = None if call.timeout is None else math.inf
         try:
             require_a_caller()
-            return Handle(self._app.backend, id).get(timeout, require_a_caller)
+            return handle.get(timeout, require_a_caller)
         finally:
-            if (
-                is_ours_to_discard or message.members
-            ):  # Or else the last caller to leave discards it.
-                self._app.backend.discard(id)
+            # Or else the last caller to leave discards it.
+            if is_ours_to_discard or message.members:
+                self._app.backend.discard(handle.id)
 
 
 def _snapshot(call: Call) -> tuple[Hashable, Call] | None:

@@ -12,9 +12,8 @@ from kombu.exceptions import OperationalError
 from kombu.message import Message
 from redis import RedisError
 
-from batchwell.celery_ext.envelopes import ID_HEADER
 from batchwell.errors import BatchwellError, WireError
-from batchwell.store.queues import Queues
+from batchwell.store.queues import ID_HEADER, Queues
 from worker_config.celery_ext import full_redis
 from worker_config.intake.fetchers import Fetcher
 

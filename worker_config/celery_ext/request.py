@@ -5,9 +5,9 @@ from typing import Any
 
 from celery.worker.request import Request as CeleryRequest
 
-from batchwell.celery_ext.envelopes import ID_HEADER
 from batchwell.errors import BatchwellError
 from batchwell.store import names
+from batchwell.store.queues import ID_HEADER
 
 _BATCH_TASKS = (names.INFER, names.INFER_JSON, names.CHUNK, names.GATHER)
 

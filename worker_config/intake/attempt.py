@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchwell.celery_ext.app import App
-from batchwell.celery_ext.envelopes import ID_HEADER
 from batchwell.data import wire
 from batchwell.data.wire import Parcel
 from batchwell.data.work import WorkKind
@@ -14,7 +13,7 @@ from batchwell.errors import BatchwellError, LostError, WireError
 from batchwell.results.handle import overdue
 from batchwell.results.waiter import Deadline, poll
 from batchwell.store import pins
-from batchwell.store.queues import LABEL_HEADER, SENT_HEADER
+from batchwell.store.queues import ID_HEADER, LABEL_HEADER, SENT_HEADER
 from batchwell.store.records import Order, Record, Stale
 from batchwell.store.streams import END
 from batchwell.submit import admission
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 MAX_LAPSES = 5
 
 _REQUEUE_AFTER_S, _NEXT_REPORTS_S = 0.2, 3.0
+_FRESH_S = 0.05
 
 
 class Attempt:
@@ -57,7 +57,10 @@ class Attempt:
         return bool(self._properties.get("lapses"))
 
     def record(self) -> Record:
-        record = self._store.records.get(self.id)
+        # The first time, it has as a rule come with the message.
+        taken_at, fields = self._properties.pop("record", None) or (0.0, None)
+        is_fresh = fields and time.monotonic() - taken_at < _FRESH_S
+        record = (is_fresh and Record.of(fields)) or self._store.records.get(self.id)
         if record is None:
             raise LostError(f"{self.id} was forgotten, or is gone from Redis.")
         is_being_planned = record.order.replaces == self.label and not record.is_sent
@@ -166,6 +169,14 @@ class Attempt:
         # A worker that has just switched to that revision may not have reported it yet.
         poll(another_may_have_it, Deadline(_NEXT_REPORTS_S), lambda: lost)
         raise Requeue
+
+    def finish(self, outputs: Parcel, timings: Timings) -> None:
+        """As `succeed`, for a request. As a rule this stores its result too, ahead of Celery."""
+        assert self._fetchers
+        if self._app.backend.finish(self._request, outputs, self.lease, timings):
+            self._fetchers.forget(self.lease)
+        else:
+            self.succeed(timings)
 
     def succeed(self, timings: Timings | None) -> None:
         """Raises if the work has ended in another way already."""

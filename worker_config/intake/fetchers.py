@@ -32,6 +32,8 @@ class Fetcher:
         self._queues, self._lease_s, self._at_once = queues, lease_s, at_once
         self.prefetch = prefetch
         self._room = threading.Condition()
+        self._has_emptied = False
+        """Whether it found no more messages last time, and so may wait to be woken."""
         self._held: set[str] = set()
         self._uncounted: set[str] = set()
         """Streams, messages with an ETA, and work that only waits for its last rows in flight.
@@ -42,7 +44,7 @@ class Fetcher:
             return list(self._held)
 
     def fill(self, sources: Callable[[], list[str]], deliver: Deliver) -> None:
-        """Deliver what there is room for, and then wait for more or for room."""
+        """Wait for room and for messages, and deliver those that fit."""
         with self._room:
             room = min(self._room.wait_for(self._free_places, _LOOK_EVERY_S), self._at_once)
         if not room:
@@ -50,9 +52,16 @@ class Fetcher:
         if not (queues := sources()):
             time.sleep(0.02)
             return
-        taken = self._queues.take(queues, room, self._lease_s)
-        for lease, encoded in taken:
+        taken = self._queues.take(queues, room, self._lease_s, _LOOK_EVERY_S * self._has_emptied)
+        self._has_emptied = len(taken) < room
+        if taken and not set(queues) <= set(sources()):  # One was closed during the wait.
+            for each in reversed(taken):
+                self._queues.give_back(each.lease)
+            self._has_emptied = False
+            return
+        for lease, encoded, record in taken:
             message = envelopes.decode(encoded)
+            message["properties"]["record"] = record and (time.monotonic(), record)
             with self._room:
                 self._held.add(lease)
                 if message["headers"].get("eta"):
@@ -60,8 +69,6 @@ class Fetcher:
             if message["headers"].get(envelopes.STREAM_HEADER):
                 self.stop_counting(lease)
             deliver(message, lease, self)
-        if len(taken) < room:
-            self._queues.await_wake(queues, _LOOK_EVERY_S)
 
     def stop_counting(self, lease: str) -> None:
         with self._room:
@@ -104,6 +111,11 @@ class Fetchers:
         """Fetch another message in this one's place, though it is still held."""
         for fetcher in self._fetchers.values():
             fetcher.stop_counting(lease)
+
+    def forget(self, lease: str) -> None:
+        """It has been released in Redis, so Celery's acknowledgement has nothing left to do."""
+        for fetcher in self._fetchers.values():
+            fetcher.settle(lease, lambda *_: None)
 
     def start(self, wanted: Callable[[], Iterable[str]], deliver: Deliver) -> None:
         """Call it again after a reload. `wanted` gives the queues that the worker now reads."""
