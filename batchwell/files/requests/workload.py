@@ -43,6 +43,8 @@ class _Pending(NamedTuple):
     custom_id: str
     request: Request | Refusal
     inputs: list[Any]
+    nbytes: int
+    """Of its inputs, which with `n` are several copies of its prompt."""
 
 
 class RequestWorkload(Workload):
@@ -80,7 +82,10 @@ class RequestWorkload(Workload):
         count = size = 0
         for line in self._lines:
             pending.append(self._read(line))
-            count, size = count + max(len(pending[-1].inputs), 1), size + line.size
+            count, size = (
+                count + max(len(pending[-1].inputs), 1),
+                size + max(line.size, pending[-1].nbytes),
+            )
             if count >= rows or size >= nbytes:
                 break
         if not pending:
@@ -103,7 +108,7 @@ class RequestWorkload(Workload):
         lines: list[bytes] = []
         failures: list[bytes | None] = [None] * len(pending)
         prompt_tokens = completion_tokens = 0
-        for at, (custom_id, request, _) in enumerate(pending):
+        for at, (custom_id, request, *_) in enumerate(pending):
             outputs = batches.take(result.outputs, slice(places[at], places[at + 1]))
             answer = errors.get(at) or self._answer(request, outputs)
             if isinstance(answer, Refusal | BatchwellError):
@@ -134,10 +139,10 @@ class RequestWorkload(Workload):
             request = decoding.convert(body, self._endpoint)
             if len(inputs := request.rows()) > MOST_INPUTS:
                 raise wrong(names.batch, f"a line may have {MOST_INPUTS:,} inputs. Split it.")
-            unsendable.encode(inputs, is_partial=False)
+            nbytes = len(unsendable.encode(inputs, is_partial=False))
         except (Refusal, InputError) as error:
-            return _Pending(custom_id, Refusal.of(error, names), [])
-        return _Pending(custom_id, request, inputs)
+            return _Pending(custom_id, Refusal.of(error, names), [], 0)
+        return _Pending(custom_id, request, inputs, nbytes)
 
     def _answer(self, request: Request | Refusal, outputs: batches.Batch) -> Any:
         """The response's body, or else a `Refusal`."""
