@@ -101,15 +101,6 @@ def test_the_gpus_forward_pass_reads_nothing_back_from_its_device():
     assert Unpadded(model, linears.plain, attention.flash)(packed).shape == (13, 32)
 
 
-def test_int8_is_close_and_no_token_depends_on_another():
-    torch.manual_seed(0)
-    weight, bias, tokens = torch.randn(48, 64), torch.randn(48), torch.randn(5, 64)
-    tokens[0] *= 1000
-    layer = linears.int8(weight, bias)
-    assert 0 < precision.VECTORS.error(layer(tokens), tokens @ weight.T + bias) < 0.001
-    torch.testing.assert_close(layer(tokens)[1:], layer(tokens[1:]))
-
-
 class Made:
     """Runtimes with the given costs and errors, on a clock that only they move."""
 
@@ -152,7 +143,7 @@ SLOW_STOCK = {STOCK: {"fp32": (3, 0), "bf16": (2.5, 0.01)}}
         ({"fp32": (4, 0)}, "fp32", (STOCK, "fp32")),
         ({"fp32": None, "bf16": None}, None, (STOCK, "bf16")),
         ({"fp32": (2, 0), "int8": (1, 0.1)}, None, ("own", "fp32")),
-        ({"int8": (9, 0.1)}, "int8", ("own", "int8")),
+        ({"int8": (9, 0.03)}, "int8", ("own", "int8")),
     ],
 )
 def test_the_fastest_way_that_is_right_is_chosen(monkeypatch, own, asked, expected):
@@ -161,8 +152,10 @@ def test_the_fastest_way_that_is_right_is_chosen(monkeypatch, own, asked, expect
 
 
 def test_int8_reports_its_error_and_is_refused_where_it_cannot_run(monkeypatch):
-    choice = Made(monkeypatch, own={"int8": (1, 0.1)}, **SLOW_STOCK).choose("int8")
-    assert choice.error == pytest.approx(0.1)
+    choice = Made(monkeypatch, own={"int8": (1, 0.03)}, **SLOW_STOCK).choose("int8")
+    assert choice.error == pytest.approx(0.03)
+    with pytest.raises(ModelLoadError, match="cannot run at int8"):
+        Made(monkeypatch, own={"int8": (1, 0.1)}, **SLOW_STOCK).choose("int8")
     with pytest.raises(ModelLoadError, match="int8 needs a BERT-family model on a CPU"):
         Made(monkeypatch, **SLOW_STOCK).choose("int8")
 

@@ -44,6 +44,7 @@ _ONLY_FOR: dict[str, Container[str | None]] = {
     "source": {None, *KINDS} - {"lookup"},
     "options": {None, *KINDS},
     "precision": _PRETRAINED,
+    "calibration": _HAVE_INT8,
     "trust_remote_code": _PRETRAINED,
     "engine": {"chat"},
     "engine_args": {"chat"},
@@ -67,6 +68,7 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
     steps: list[str] | dict[str, Step] | None = None
     output: str | list[str] | None = None
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] | None = None
+    calibration: Annotated[str, Meta(min_length=1)] | None = None
     predictor: str | None = None
     options: dict[str, Any] = {}
     engine: Literal["vllm", "sglang", "llama.cpp"] | None = None
@@ -126,6 +128,8 @@ class ModelSettings(Struct, frozen=True, kw_only=True):
                 raise ValueError(f"{name} does not go with {what}")
         if self.precision == "int8" and self.kind not in _HAVE_INT8:
             raise ValueError(f"int8 is only for the kinds {', '.join(_HAVE_INT8)}")
+        if self.calibration and self.precision not in (None, "auto", "int8"):
+            raise ValueError(f"calibration is for int8, and does not go with {self.precision}")
         if isinstance(self.source, list) and self.kind != "generate":
             raise ValueError('only kind = "generate" takes a list of sources')
         if self.kind == PIPELINE and self.split:

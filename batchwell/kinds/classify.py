@@ -51,6 +51,9 @@ class Classifier(SequenceModel[LabelParams]):
     def prepare(self, batch: Any, **params: Any) -> list[Tokens]:
         return self._filled(self._tokenizer.encode(list(map(_text_or_pair, batches.rows(batch)))))
 
+    def _sample_rows(self, texts: list[str]) -> list[Tokens]:
+        return self._tokenizer.encode([*texts, *_paired(texts[::8])])
+
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
         scores = labels.scores(self._finite_outputs(batch), self._config)
         return labels.best(scores, self._config.id2label, self.params(params).top_k)
@@ -96,9 +99,17 @@ class Reranker(SequenceModel[RerankParams]):
         pairs = [(query, row) if isinstance(row, str) else row for row in rows]
         return self._filled(self._inputs.encode(pairs, self._prompt))
 
+    def _sample_rows(self, texts: list[str]) -> list[Tokens]:
+        return self._inputs.encode(_paired(texts), self._prompt)
+
     def predict(self, batch: list[Tokens], **params: Any) -> Any:
         activation = torch.sigmoid if self.params(params).normalize else self._activation
         return activation(self._finite_outputs(batch))[:, 0]
+
+
+def _paired(texts: list[str]) -> list[tuple[str, str]]:
+    """Every other text is paired with its own opening, and the rest with another's."""
+    return [(" ".join(texts[n - n % 2].split()[:4]), text) for n, text in enumerate(texts)]
 
 
 def _text_or_pair(row: Any) -> str | tuple[str, str]:

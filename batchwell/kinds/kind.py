@@ -1,6 +1,8 @@
 """What the ready-made predictors share: their source, and parameters that are checked."""
 
 import importlib
+import os
+import sys
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -71,6 +73,9 @@ class Kind(Predictor, Generic[P]):
 
 def extra(module: str, name: str) -> Any:
     """A module that only one of the package's extras installs."""
+    # ONNX Runtime and OpenVINO report to their makers, the latter unless this package is missing.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,6 +1,6 @@
 """kind = "zero-shot": the caller's own labels, scored by a natural language inference model."""
 
-from itertools import chain
+from itertools import chain, cycle
 from typing import Annotated, Any
 
 import msgspec
@@ -71,6 +71,10 @@ class ZeroShotClassifier(SequenceModel[ZeroShotParams]):
     def prepare(self, batch: Any, **params: Any) -> list[list[Tokens]]:
         texts = list(map(pretrained.text, pretrained.rows_of(batch, "texts")))
         return self._tokenizer.encode_pairs(texts, self.params(params).hypotheses)
+
+    def _sample_rows(self, texts: list[str]) -> list[Tokens]:
+        topics = cycle(["travel", "money", "sport", "science", "a complaint"])
+        return self._tokenizer.encode([(text, _TEMPLATE.format(next(topics))) for text in texts])
 
     def cost(self, row: Any) -> int:
         return sum(map(len, row))

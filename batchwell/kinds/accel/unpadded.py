@@ -1,6 +1,8 @@
 """The forward pass of a BERT-family model, with no padding tokens."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -15,7 +17,7 @@ from batchwell.kinds.accel.packed import Packed
 
 _Parts = Callable[[Any], tuple[Any, ...]]
 
-# Where a layer keeps its parts, in the order that `_Layer` takes them.
+# Where a layer keeps its parts, in the order that `Block.of` takes them.
 _BERT: _Parts = attrgetter(
     *(f"attention.self.{name}" for name in ("query", "key", "value")),
     *("attention.output.dense", "attention.output.LayerNorm"),
@@ -49,7 +51,7 @@ class Unpadded:
         self._bias: _RelativeBias | None = None
         if self._type == "mpnet":
             parts, self._bias = _MPNET, _RelativeBias(stack)
-        self._layers = [_Layer(parts(layer), linear, fuses) for layer in stack.layer]
+        self.blocks = [Block.of(parts(layer), linear, fuses) for layer in stack.layer]
         is_by_token = type(model).__name__.endswith("ForTokenClassification")
         self._is_by_row = base is not model and not is_by_token
         self._head = _row_head(model) if self._is_by_row else getattr(model, "classifier", None)
@@ -57,13 +59,19 @@ class Unpadded:
     def __call__(self, packed: Packed, layers: int | None = None) -> Tensor:
         states = self._project(self._embed(packed))
         attend = partial(self._attend, bias=self._bias(packed)) if self._bias else self._attend
-        for layer in self._layers[:layers]:
+        for layer in self.blocks[:layers]:
             projected = layer.project(states).unflatten(1, (3, self._heads, -1))
             attended = attend(projected, packed)
-            if self._is_by_row and layer is self._layers[-1]:  # The head reads only first tokens.
+            if self._is_by_row and layer is self.blocks[-1]:  # The head reads only first tokens.
                 attended, states = attended[packed.firsts], states[packed.firsts]
             states = layer.finish(attended, states)
         return self._head(states) if self._head else states
+
+    def with_blocks(self, blocks: Iterable[Any]) -> "Unpadded":
+        """A copy that runs these, which need only `project` and `finish`."""
+        made = copy.copy(self)
+        made.blocks = list(blocks)
+        return made
 
     def _embed(self, packed: Packed) -> Tensor:
         tables, positions = self._embeddings, packed.positions
@@ -75,22 +83,32 @@ class Unpadded:
         return tables.LayerNorm(states.add_(tables.position_embeddings(positions)))
 
 
-class _Layer:
-    def __init__(self, parts: tuple[Any, ...], linear: Linear, fuses: bool) -> None:
-        *qkv, merge, self._first_norm, widen, activation, narrow, self._last_norm = parts
-        self.project = linear(*map(torch.cat, zip(*map(_weights, qkv), strict=True)))
-        self._merge, self._narrow = linear(*_weights(merge)), linear(*_weights(narrow))
-        self._widen: list[Layer] = (
-            [linears.onednn(*_weights(widen), then="gelu")]
-            if fuses
-            else [linear(*_weights(widen)), activation]
-        )
+@dataclass
+class Block:
+    """One of the model's layers, but for its attention, which goes from `project` to `finish`."""
+
+    project: Layer
+    merge: Layer
+    first_norm: Layer
+    widen: Layer
+    activation: Layer
+    narrow: Layer
+    last_norm: Layer
+
+    @classmethod
+    def of(cls, parts: tuple[Any, ...], linear: Linear, fuses: bool) -> "Block":
+        *qkv, merge, first_norm, widen, activation, narrow, last_norm = parts
+        project = linear(*map(torch.cat, zip(*map(_weights, qkv), strict=True)))
+        merge, narrow = linear(*_weights(merge)), linear(*_weights(narrow))
+        if fuses:
+            widen, activation = linears.onednn(*_weights(widen), then="gelu"), torch.nn.Identity()
+        else:
+            widen = linear(*_weights(widen))
+        return cls(project, merge, first_norm, widen, activation, narrow, last_norm)
 
     def finish(self, attended: Tensor, states: Tensor) -> Tensor:
-        wide = states = self._first_norm(self._merge(attended).add_(states))
-        for step in self._widen:
-            wide = step(wide)
-        return self._last_norm(self._narrow(wide).add_(states))
+        states = self.first_norm(self.merge(attended).add_(states))
+        return self.last_norm(self.narrow(self.activation(self.widen(states))).add_(states))
 
 
 class _RelativeBias:

@@ -41,8 +41,8 @@ def least_seconds(run: Callable[[int], object], is_cpu: bool = False) -> float:
 class SpeedCache:
     """One model's speeds on one device."""
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._path = environment.cache() / "speeds" / f"{_digest(model, device)}.json"
+    def __init__(self, model: Any, device: torch.device, variant: str = "") -> None:
+        self._path = environment.cache() / "speeds" / f"{_digest(model, device)}{variant}.json"
         card = os.environ.get("CUDA_VISIBLE_DEVICES", "") if device.type == "cuda" else ""
         self._lock = self._path.with_name(f"{device.type}{card.replace('/', '-')}.lock")
 

@@ -35,8 +35,8 @@ _LONGEST_MICRO_BATCH_S = 0.25
 _GAIN = 1.03
 # At fp32 a runtime may differ from stock by rounding alone: this fraction of the usual limit.
 EXACT = 0.02
-# Whoever asks for int8 accepts its error. This much would mean that it is broken.
-_INT8_LIMIT = 0.5
+# int8 is calibrated to the limit. Whoever asks for it accepts this many times that on other rows.
+_INT8_SLACK = 2
 
 
 class Trial(NamedTuple, Generic[R]):
@@ -49,7 +49,11 @@ class Trial(NamedTuple, Generic[R]):
     on_host: Callable[[], R] | None = None
     """Builds the stock runtime at fp32 on the CPU, where it takes none of a card's memory."""
     long_probe: Callable[[R], Tensor] | None = None
-    """Slow, so it is run only before `auto` takes 16 bits."""
+    """Slow, so it is run only before `auto` takes fewer bits."""
+    int8_gate: Callable[[R], Tensor] | None = None
+    """Several hundred probes. `auto` tries int8 only if there is one, and takes it if they pass."""
+    variant: str = ""
+    """Whatever its speed depends on, besides the model's shapes."""
 
 
 class Tuned(Kind[P]):
@@ -101,7 +105,8 @@ class _Way(NamedTuple):
 class Tuner(Generic[R]):
     def __init__(self, trial: Trial[R], model: Any, device: torch.device) -> None:
         self._trial, self._device = trial, device
-        self._budgets, self._cache = _BUDGETS[device.type], speeds.SpeedCache(model, device)
+        self._budgets = _BUDGETS[device.type]
+        self._cache = speeds.SpeedCache(model, device, trial.variant)
         self._references: dict[Callable[[R], Tensor], Tensor] = {}
 
     def choose(self, precision: str | None, tokens: int | None = None) -> tuple[Choice, R]:
@@ -125,7 +130,7 @@ class Tuner(Generic[R]):
 
     def _rounds(self) -> list[list[str]]:
         """What `auto` compares. A card gets fp32, which may not fit, only if 16 bits are wrong."""
-        fast = fast_precisions(self._device)
+        fast = [*fast_precisions(self._device), *["int8"] * bool(self._trial.int8_gate)]
         return [fast, ["fp32"]] if fast and self._device.type == "cuda" else [[*fast, "fp32"]]
 
     def _fastest_first(self, ways: list[_Way]) -> list[_Way]:
@@ -163,6 +168,8 @@ class Tuner(Generic[R]):
             error = self._error(runner)
             if error <= limit and is_auto and way.precision != "fp32" and self._trial.long_probe:
                 error = self._error(runner, self._trial.long_probe)
+            if error <= limit and is_auto and way.precision == "int8" and self._trial.int8_gate:
+                error = self._error(runner, self._trial.int8_gate)
             if error <= limit or (way.runtime == STOCK and not is_auto):
                 return max(error, 0), runner
             _log_skipped(way, f"its error is {error:.1e}, and the limit {limit:.1e}")
@@ -172,10 +179,12 @@ class Tuner(Generic[R]):
 
     def _limit(self, way: _Way, is_auto: bool) -> float:
         limit = self._trial.tolerance.limit
-        if way.precision in ("fp32", "int8"):
-            return limit * EXACT if way.precision == "fp32" else _INT8_LIMIT
+        if way.precision == "fp32":
+            return limit * EXACT
         if is_auto or way.runtime == STOCK:
             return limit
+        if way.precision == "int8":
+            return limit * _INT8_SLACK
         # The operator has accepted this precision's own error.
         return max(limit, 2 * self._error(self._build(_Way(STOCK, way.precision))))
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import count, cycle, groupby
+from itertools import accumulate, count, cycle, groupby
 from typing import Any
 
 import numpy as np
@@ -22,11 +22,14 @@ from batchwell.kinds.autotune.precision import HOST, Tolerance, copy_at
 from batchwell.kinds.autotune.tuning import EXACT, STOCK, Trial, Tuned
 from batchwell.kinds.hf import pretrained
 from batchwell.kinds.hf.pretrained import PROBES, Tokenizer, Tokens
+from batchwell.kinds.int8 import calibration, compiled, samples
+from batchwell.kinds.int8.calibration import Calibration
 from batchwell.kinds.kind import P
 from batchwell.runtime.scheduler import Budget, Scheduler
 
 # For timing: sentences from several callers, of every length from 12 to 48.
 _LENGTHS = [12 + 13 * n % 37 for n in range(37)]
+_PART_TOKENS = 512
 
 
 class Encoder(Tuned[P]):
@@ -94,9 +97,39 @@ class Encoder(Tuned[P]):
                 self._may_pad = self._ignores_padding(on_host(), tolerance)
         runtimes, probe = partial(self.runtimes, model), partial(self.outputs, batch=probes)
         trial = Trial(runtimes, probe, tolerance, work, on_host, long_probe)
+        if self.settings.precision == "int8" or self.settings.calibration:
+            trial = self._with_int8(model, trial)
         self._forward: Forward = self._tune(model, trial)
         # Some of transformers' own models change themselves as they run, so threads would clash.
         self.overlaps = self.is_unpadded = self.choice.runtime != STOCK
+
+    def _with_int8(self, model: Any, trial: Trial[Forward]) -> Trial[Forward]:
+        texts = samples.read(self.settings.calibration, self._base)
+        # Even if `auto` takes another precision, as all of a model's workers need one revision.
+        self.revision = f"{self.revision}+int8-{calibration.METHOD}-{texts.digest}"
+        is_known = model.config.model_type in ARCHITECTURES and not self.settings.trust_remote_code
+        if self._device.type != "cpu" or not is_known:
+            return trial
+        rounding, choosing, gate = (
+            sorted(filter(None, self._sample_rows(each)), key=len) for each in texts
+        )
+        rows = rounding, choosing
+        int8 = Calibration(model, self._in_parts, trial.tolerance, rows, self.revision)
+        ways = compiled.runtimes(int8, _has_gelu(model.config))
+        return trial._replace(
+            runtimes=lambda name: ways if name == "int8" else trial.runtimes(name),
+            int8_gate=partial(self._in_parts, rows=gate),
+            variant=int8.digest,
+        )
+
+    def _sample_rows(self, texts: list[str]) -> list[Tokens]:
+        """Rows as this kind's callers would send them, made from these texts."""
+        return self._tokenizer.encode(texts)
+
+    def _in_parts(self, forward: Forward, rows: list[Tokens]) -> Tensor:
+        ends = accumulate(map(len, rows))
+        parts = groupby(zip(rows, ends, strict=True), lambda each: each[1] // _PART_TOKENS)
+        return torch.cat([self.outputs(forward, [row for row, _ in part]) for _, part in parts])
 
     def _ignores_padding(self, forward: Forward, tolerance: Tolerance) -> bool:
         """Despite the mask, ConvBERT mixes padding in, and XLNet's classifier reads it."""
@@ -115,7 +148,7 @@ class Encoder(Tuned[P]):
         is_cpu = self._device.type == "cpu"
         is_known = config.model_type in ARCHITECTURES and not self.settings.trust_remote_code
         if precision == "int8":
-            return {"onednn": unpadded(linears.int8)} if is_cpu and is_known else {}
+            return {}  # It has none until it is calibrated.
         if flattened.supports(config) and not self.settings.trust_remote_code:
             return flattened.runtimes(copy, is_cpu) | stock
         if not is_known:
@@ -123,7 +156,7 @@ class Encoder(Tuned[P]):
         found = {"unpadded": unpadded(linears.plain)}
         if is_cpu:
             found["onednn"] = unpadded(linears.onednn)
-            if getattr(config, "hidden_act", getattr(config, "activation", None)) == "gelu":
+            if _has_gelu(config):
                 found["onednn-fused"] = unpadded(linears.onednn, fuses=True)
         elif precision != "fp32" and config.model_type != "mpnet":  # The kernel takes no bias.
             flash = unpadded(linears.plain, attention.flash)
@@ -171,6 +204,10 @@ class Encoder(Tuned[P]):
         found = model(**inputs, output_hidden_states=layers is not None)
         states = found.last_hidden_state if layers is None else found.hidden_states[layers]
         return states.to(self._device)
+
+
+def _has_gelu(config: Any) -> bool:
+    return getattr(config, "hidden_act", getattr(config, "activation", None)) == "gelu"
 
 
 def _takes_types(model: Any, tokenizer: Tokenizer) -> bool:
