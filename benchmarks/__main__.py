@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from batchwell.system.processor import processor_name
-from benchmarks import bench, checks, gateway, inputs, models, rivals, service
+from benchmarks import bench, checks, gateway, inputs, int8, models, rivals, service
 from worker_config.node.host import installed_versions
 
 _MEASURES = {
@@ -15,7 +15,7 @@ _MEASURES = {
     for measure in (
         *(checks.checks, models.accuracy, rivals.peers, models.images, models.latency),
         *(service.free, service.calls, service.scaling, service.array, service.chunks),
-        *(gateway.http, gateway.overload),
+        *(gateway.http, gateway.overload, int8.int8),
     )
 }
 

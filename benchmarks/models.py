@@ -22,7 +22,7 @@ def accuracy(bench: Bench) -> Lines:
     encoder = SentenceTransformer(bench.source)
     reference = encoder.encode(bench.texts)
     targets = {"auto": ">= 0.999", "fp32": ">= 0.99999"}
-    targets |= {"int8": ""} if encoder.device.type == "cpu" else {}
+    targets |= {"int8": ">= 0.999"} if encoder.device.type == "cpu" else {}
     for precision, target in targets.items():
         with serving(bench.embedding(f'precision = "{precision}"')) as service:
             started = time.perf_counter()

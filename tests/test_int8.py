@@ -145,7 +145,7 @@ def test_the_gate_has_several_hundred_probes_and_no_calibrated_line(monkeypatch)
 
 def test_a_job_cannot_resume_with_another_int8_or_another_sample(folder, tmp_path):
     (own := tmp_path / "own.txt").write_text("a ticket\n\nanother ticket\n")
-    assert "a ticket" in sum(samples.read("own.txt", tmp_path), [])
+    assert any("a ticket" in texts for texts in samples.read("own.txt", tmp_path))
     # The release's int8 had fp32's revision.
     settings = {"precision": "fp32"}, {"precision": "int8"}, {"calibration": str(own)}
     assert len({Loaded("embed", folder, **each).model.revision for each in settings}) == 3

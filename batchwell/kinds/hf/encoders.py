@@ -114,7 +114,7 @@ class Encoder(Tuned[P]):
             sorted(filter(None, self._sample_rows(each)), key=len) for each in texts
         )
         rows = rounding, choosing
-        int8 = Calibration(model, self._in_parts, trial.tolerance, rows, self.revision)
+        int8 = Calibration(model, self._in_parts, trial, rows, self.revision)
         ways = compiled.runtimes(int8, _has_gelu(model.config))
         return trial._replace(
             runtimes=lambda name: ways if name == "int8" else trial.runtimes(name),

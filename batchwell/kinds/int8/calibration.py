@@ -7,7 +7,7 @@
 
 import hashlib
 from bisect import bisect_left
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -19,9 +19,11 @@ from torch import Tensor
 
 from batchwell.config import environment
 from batchwell.kinds.accel import attention, linears
+from batchwell.kinds.accel.graphs import Forward
 from batchwell.kinds.accel.linears import Dense, Layer
 from batchwell.kinds.accel.unpadded import Unpadded
-from batchwell.kinds.autotune.precision import HOST, Tolerance, fast_precisions
+from batchwell.kinds.autotune.precision import HOST, fast_precisions
+from batchwell.kinds.autotune.tuning import Trial
 from batchwell.kinds.int8 import rounding
 from batchwell.kinds.int8.rounding import Inputs, Rounded
 from batchwell.system import stages
@@ -41,23 +43,30 @@ class Calibration:
         self,
         model: Any,
         run: Callable[[Unpadded, Rows], Tensor],
-        tolerance: Tolerance,
+        trial: Trial[Forward],
         rows: tuple[Rows, Rows],
         revision: str,
     ) -> None:
         """`rows` are those to round by, and those to choose by."""
-        self._model, self._run, self._tolerance = model, run, tolerance
+        self._model, self._run, self._trial = model, run, trial
         self._rounding_rows, self._choosing_rows = rows
         self._has_bf16 = "bf16" in fast_precisions(HOST)
         arithmetic = self._has_bf16, rounding.most_weight()
-        known = METHOD, revision, type(model).__name__, tolerance.limit, rows, arithmetic
+        known = METHOD, revision, type(model).__name__, trial.tolerance.limit, rows, arithmetic
         self.digest = hashlib.sha256(repr(known).encode()).hexdigest()[:24]
 
-    def forward(self, layer: Callable[[Rounded | Dense], Any] | None = None) -> Unpadded:
-        """The model, with what `layer` makes of each dense layer. By default it runs in oneDNN."""
-        chosen = self._exact_layers | self._rounded
-        chosen |= {name: self._exact_layers[name] for name in self.in_float}
-        return self._with({name: (layer or _onednn)(each) for name, each in chosen.items()})
+    def forward(self) -> Unpadded:
+        """The model in oneDNN."""
+        # If no layer may have 8 bits, then 16 may be too few as well.
+        at_bf16 = self._has_bf16 and len(self.in_float) < len(self._rounded)
+        return self._with({name: _onednn(each, at_bf16) for name, each in self._chosen().items()})
+
+    def outline(self) -> Unpadded:
+        """The model for a runtime to compile: each dense layer is a `Rounded` or a `Dense`."""
+        return self._with(self._chosen())
+
+    def _chosen(self) -> dict[str, Rounded | Dense]:
+        return self._rounded | {name: self._exact_layers[name] for name in self.in_float}
 
     @cached_property
     def in_float(self) -> list[str]:
@@ -77,17 +86,21 @@ class Calibration:
         """The fewest that bring every row within the limit, by error for the work saved."""
         quick = {name: _onednn(each) for name, each in self._rounded.items()}
         exact = {name: _onednn(each) for name, each in self._exact_layers.items()}
+        rest = {name: _onednn(each, self._has_bf16) for name, each in self._exact_layers.items()}
         rows = self._choosing_rows
         few = sorted(rows, key=len)[: len(rows) * 9 // 10 : -(-len(rows) // _RANKING_ROWS)]
-        reference, of_few = (self._run(self._with(exact), each) for each in (rows, few))
+        of_few, (error, limit) = self._run(self._with(exact), few), self._trial.tolerance
+        # The tuner's own probes too, or it might refuse the result.
+        probes = self._trial.probe, lambda forward: self._run(forward, rows)
+        references = {probe: probe(self._with(exact)) for probe in probes}
 
         def harm(name: str) -> float:
             found = self._run(self._with(exact | {name: quick[name]}), few)
             return float((found - of_few).square().sum()) / self._rounded[name].weight.numel()
 
         def is_close(in_float: Collection[str]) -> bool:
-            found = self._run(self._with(quick | {name: exact[name] for name in in_float}), rows)
-            return bool(self._tolerance.error(found, reference) <= self._tolerance.limit)
+            forward = self._with(quick | {name: rest[name] for name in in_float})
+            return all(error(probe(forward), references[probe]) <= limit for probe in probes)
 
         ranked = sorted(quick, key=harm, reverse=True)
         return ranked[: bisect_left(range(len(ranked)), True, key=lambda n: is_close(ranked[:n]))]
@@ -104,14 +117,14 @@ class Calibration:
     @cached_property
     def _rounded(self) -> dict[str, Rounded]:
         watched = {name: _Watched(each) for name, each in self._exact_layers.items()}
-        self._run(self._with(dict(watched)), self._rounding_rows)
+        self._run(self._with(watched), self._rounding_rows)
         floor = _floor(self._exact.blocks[0].activation)
         return {
             name: rounding.rounded(each.dense, each.seen(), floor if "narrow" in name else None)
             for name, each in watched.items()
         }
 
-    def _with(self, layers: dict[str, Layer]) -> Unpadded:
+    def _with(self, layers: Mapping[str, Any]) -> Unpadded:
         return self._exact.with_blocks(
             replace(block, **{role: layers[f"{n}.{role}"] for role in _ROLES})
             for n, block in enumerate(self._exact.blocks)
@@ -135,8 +148,13 @@ class _Watched:
         return Inputs(sums.sum(0) / self._tokens, lowest.amin(0), highest.amax(0))
 
 
-def _onednn(layer: Rounded | Dense) -> Layer:
-    return rounding.onednn(layer) if isinstance(layer, Rounded) else linears.onednn(*layer)
+def _onednn(layer: Rounded | Dense, at_bf16: bool = False) -> Layer:
+    if isinstance(layer, Rounded):
+        return rounding.onednn(layer)
+    if not at_bf16:
+        return linears.onednn(*layer)
+    run = linears.onednn(layer.weight.bfloat16(), layer.bias.bfloat16())
+    return lambda tokens: run(tokens.bfloat16()).float()
 
 
 def _floor(activation: Layer) -> float | None:

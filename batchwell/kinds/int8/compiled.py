@@ -23,7 +23,7 @@ def runtimes(int8: Calibration, has_gelu: bool) -> dict[str, Callable[[], Forwar
     """Ours, and those that are installed. The graphs know no other activation than GELU."""
 
     def build(engine: Engine) -> Forward:
-        forward = int8.forward(lambda layer: layer)
+        forward = int8.outline()
         return forward.with_blocks(_Block(block, engine) for block in forward.blocks)
 
     engines = {"openvino": _openvino, "onnxruntime": _onnxruntime}
