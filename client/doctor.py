@@ -1,6 +1,8 @@
 """`batchwell doctor`: checks this machine, the config, Redis and the workers, and says the fix."""
 
+import runpy
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -48,8 +50,24 @@ def _machine() -> Iterator[Finding]:
         yield Finding("ok", f"No GPU is visible: workers run on {processor_name()}")
     if "torch" not in installed:
         yield Finding("warning", "torch is not installed, so no built-in model can run here.")
-    elif entries and installed["torch"].endswith("+cpu"):
-        yield Finding("problem", "This build of torch cannot use a GPU. Install a CUDA build.")
+    elif entries:
+        yield _driver(_torchs_cuda(), *devices.newest_cuda())
+
+
+def _torchs_cuda() -> str | None:
+    """Read from its file, as importing torch takes seconds, and may fail with a wrong driver."""
+    file = metadata.distribution("torch").locate_file("torch/version.py")
+    return runpy.run_path(str(file))["cuda"]
+
+
+def _driver(needed: str | None, major: int, minor: int) -> Finding:
+    if needed is None:
+        return Finding("problem", "This build of torch cannot use a GPU. Install a CUDA build.")
+    found = f"torch is built for CUDA {needed}, and NVIDIA's driver supports CUDA {major}.{minor}"
+    # A driver also runs the later minor releases of its CUDA.
+    if int(needed.partition(".")[0]) <= major:
+        return Finding("ok", found)
+    return Finding("problem", f"{found}. Upgrade the driver, or install torch for CUDA {major}.")
 
 
 def _config() -> Iterator[Finding]:

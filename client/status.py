@@ -33,6 +33,7 @@ def collect(app: App) -> dict[str, Any]:
         "versions": installed_versions(),
         "workers": [
             {key: getattr(worker, key) for key in _WORKER_KEYS}
+            | {"memory": msgspec.to_builtins(worker.memory)}
             | {"models": {name: _public(model) for name, model in worker.models.items()}}
             for worker in workers
         ],
@@ -56,6 +57,8 @@ def show(status: dict[str, Any], console: Console) -> None:
     choices = terminal.table("Model", "Worker", "Runtime", numbers=("Batch tokens", "Error"))
     for worker in status["workers"]:
         device = f"{worker['device']} ({worker['device_name']})"
+        if memory := worker["memory"]:
+            device += f", {memory['used'] / 2**30:.1f} of {memory['total'] / 2**30:.1f} GiB"
         installed = ", ".join(map(" ".join, worker["versions"].items()))
         workers.add_row(worker["name"], worker["state"], worker["queue"], device, installed)
         for name, model in worker["models"].items():

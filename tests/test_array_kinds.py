@@ -14,6 +14,7 @@ from sklearn.datasets import load_sample_images
 
 from batchwell import InputError, ModelLoadError
 from batchwell.kinds import images, kind
+from batchwell.testing import InProcess
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 
@@ -148,6 +149,20 @@ def test_its_signature_is_published_and_checked(exported):
     ]:
         with pytest.raises(InputError, match=cause):
             model(batch, **params)
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+@pytest.mark.parametrize("exported", ["onnx"], indirect=True)
+def test_a_provider_that_is_installed_and_does_not_start_is_named(exported, monkeypatch, caplog):
+    installed, preloads = ["CUDAExecutionProvider", "CPUExecutionProvider"], []
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: installed)
+    monkeypatch.setattr("onnxruntime.preload_dlls", lambda: preloads.append(True))
+    with pytest.raises(ModelLoadError, match="None of the providers"):
+        InProcess(exported[2], kind="onnx", device="cuda:0")
+    caplog.clear()
+    model = InProcess(exported[2], kind="onnx", options={"providers": ["CUDA", "CPU"]})
+    assert model.predictor.signature.provider == "CPUExecutionProvider"
+    assert "Passed over CUDAExecutionProvider" in caplog.text and len(preloads) == 2
 
 
 @pytest.mark.parametrize("exported", ["onnx"], indirect=True)

@@ -10,6 +10,7 @@ from batchwell.launch.cluster import LocalCluster
 from batchwell.launch.devices import Gpu, MemoryGauge, bind, choose
 from batchwell.launch.queues import default_queues
 from batchwell.store.registry import Memory
+from client import doctor
 
 GPUS = [Gpu(number, f"GPU-{number}abc", f"Card {number}") for number in range(3)]
 
@@ -89,6 +90,30 @@ def test_a_lost_card_stops_only_its_own_worker(second_card_lost, capsys):
         bind("gpu1")
     assert default_queues(settings.load(None)) == ["gpu0", "gpu2"]
     assert "gpu1: NVIDIA's driver cannot reach GPU 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("torchs", "drivers", "level", "words"),
+    [
+        ("13.0", 12080, "problem", "CUDA 13.0, and NVIDIA's driver supports CUDA 12.8. Upgrade"),
+        ("12.9", 12020, "ok", "supports CUDA 12.2"),
+        ("12.6", 13000, "ok", "supports CUDA 13.0"),
+        (None, 13000, "problem", "cannot use a GPU"),
+    ],
+)
+def test_doctor_compares_the_driver_with_torchs_cuda(
+    second_card_lost, monkeypatch, tmp_path, torchs, drivers, level, words
+):
+    for name, text in {
+        "torch/version.py": f"cuda = {torchs!r}",
+        "torch-2.13.0.dist-info/METADATA": "Name: torch\nVersion: 2.13.0",
+    }.items():
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: drivers)
+    found = next(each for each in doctor.examine() if "CUDA" in each.text)
+    assert found.level == level and words in found.text
 
 
 def test_a_card_that_is_lost_later_leaves_the_rest_of_a_local_cluster_up(second_card_lost, capsys):

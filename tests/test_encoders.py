@@ -92,6 +92,18 @@ def test_a_graphs_frame_gives_the_same_answers_whatever_it_held_before(architect
     assert not frame.fits(Packed(rows(65), CPU)) and not frame.fits(Packed(rows(*[1] * 9), CPU))
 
 
+def test_a_large_frame_has_no_row_longer_than_its_attention_is_launched_for():
+    frame = Frame(2048, CPU)
+    assert frame.longest == 512 and not frame.fits(Packed(rows(513), CPU))
+    for lengths in ([512] * 4, [1] * 256, [3], [500, 7]):
+        packed = Packed(rows(*lengths), CPU)
+        assert frame.fits(packed)
+        frame.load(packed)
+        found = frame.offsets.diff().tolist()
+        assert found[: len(lengths)] == lengths
+        assert sum(found) == 2048 and 0 <= min(found) <= max(found) <= 512
+
+
 def test_the_gpus_forward_pass_reads_nothing_back_from_its_device():
     """The meta device has shapes and no values, so any wait for one would raise."""
     model, meta = small("roberta").to("meta", torch.bfloat16), torch.device("meta")

@@ -14,6 +14,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from batchwell import InputError, ModelLoadError
 from batchwell.config.settings import DEFAULT_SOURCE
 from batchwell.data import wire
+from batchwell.kinds.hf.decoding import Sampler
 from batchwell.weights import sealing, sources
 
 TEXTS = [
@@ -303,3 +304,10 @@ def test_a_bad_parameter_is_refused_before_any_row(request, model, params, cause
 def test_an_empty_text_with_no_token_never_gets_its_neighbours_vector():
     embed = Loaded("embed", GPT, precision="fp32", max_batch_tokens=1024)
     np.testing.assert_allclose(embed(["a secret", ""])[1], embed([""])[0], atol=1e-3)
+
+
+def test_the_draws_for_a_card_follow_each_rows_seed_and_change_with_each_step():
+    both, alone = (Sampler(seeds, 1, None, 1) for seeds in ([1, 2], [2]))
+    first, second = (both._draw_on_device(torch.zeros(2, 50)) for _ in range(2))
+    assert torch.equal(first[1:], alone._draw_on_device(torch.zeros(1, 50)))
+    assert not torch.equal(first[0], first[1]) and not torch.equal(first, second)

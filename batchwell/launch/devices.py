@@ -82,6 +82,16 @@ def installed_gpus() -> list[Gpu]:
         ) from None
 
 
+def newest_cuda() -> tuple[int, int]:
+    """The newest release of CUDA that the driver supports. Ask only on a host with a GPU."""
+    pynvml.nvmlInit()
+    try:
+        version = pynvml.nvmlSystemGetCudaDriverVersion()
+    finally:
+        pynvml.nvmlShutdown()
+    return version // 1000, version % 1000 // 10
+
+
 def _gpu(number: int) -> Gpu:
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(number)

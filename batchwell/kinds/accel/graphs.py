@@ -18,21 +18,31 @@ Forward = Callable[[Packed, int | None], Tensor]
 
 _SIZES = (64, 128, 256, 512, 1024, 2048, 4096)
 _TOKENS_A_ROW = 8
+# Flash attention launches blocks for every row as if it were the longest, and a graph fixes that.
+_LONGEST_ROW = 512
 _WORTHWHILE = 0.8
 
 
 class Frame(Packed):
-    """A graph's static input buffers. Tokens that a micro-batch leaves unused form a dummy row."""
+    """A graph's static input buffers. Tokens that a micro-batch leaves unused form dummy rows."""
 
     def __init__(self, tokens: int, device: torch.device) -> None:
-        super().__init__([[0] * tokens, *[[]] * (tokens // _TOKENS_A_ROW)], device)
+        longest, self._most_rows = min(tokens, _LONGEST_ROW), tokens // _TOKENS_A_ROW
+        super().__init__([[0] * longest] * (tokens // longest) + [[]] * self._most_rows, device)
         self.positions.zero_()  # The frame may have more tokens than the model has positions.
+        self._dummy_ends = self.offsets[1:].clone()
 
     def fits(self, packed: Packed) -> bool:
-        return len(packed.ids) <= len(self.ids) and len(packed.offsets) < len(self.offsets)
+        return (
+            len(packed.ids) <= len(self.ids)
+            and len(packed.lengths) <= self._most_rows
+            and packed.longest <= self.longest
+        )
 
     def load(self, packed: Packed) -> None:
-        self.offsets[len(packed.offsets) :].fill_(len(self.ids))
+        ends = self.offsets[len(packed.offsets) :]
+        torch.add(self._dummy_ends[: len(ends)], len(packed.ids), out=ends)
+        ends.clamp_(max=len(self.ids))
         for name in ("ids", "types", "positions", "offsets"):
             given = getattr(packed, name)
             getattr(self, name)[: len(given)].copy_(given)
@@ -51,6 +61,9 @@ class Graphs:
         """`sample` makes a micro-batch of so many tokens."""
         self._forward, self._is_by_row = forward, is_by_row
         self._replaying = threading.Lock()
+        # Graphs that are captured on one stream share a cuBLAS workspace, in the first one's
+        # memory. On torch's usual stream, that could be the memory of a model that is later freed.
+        self._stream = torch.cuda.Stream()
         self.captured: list[_Captured] = []
         try:
             for size in _SIZES:
@@ -79,7 +92,7 @@ class Graphs:
         """None if the graph would be little faster."""
         frame = Frame(size, sample.ids.device)
         self._forward(frame, None)  # Warm up: libraries may not initialise during a capture.
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=self._stream):
             captured = _Captured(frame, graph, self._forward(frame, None))
         replay, launch = (
             partial(self._replay, captured, sample),

@@ -12,6 +12,15 @@ from torch import Tensor
 _this_thread = threading.local()
 
 
+def configure_cudnn() -> None:
+    """Change two of torch's defaults, for the whole process."""
+    # Hopper cards prefer cuDNN's attention. It builds a plan for each new shape, and nearly every
+    # micro-batch or decoding step has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    # Otherwise a convolution at fp32 keeps only 10 bits of each input's fraction.
+    torch.backends.cudnn.allow_tf32 = False
+
+
 @contextmanager
 def running(device: torch.device) -> Iterator[None]:
     """Enter inference mode, and on a GPU this thread's own CUDA stream."""

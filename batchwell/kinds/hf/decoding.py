@@ -62,9 +62,19 @@ class Sampler:
         for warper in self._warpers:
             scores = warper(ids, scores)
         # The Gumbel-max trick: the argmax is a fair sample, and rounding seldom changes it.
-        draws = np.stack([each.random(scores.shape[1], np.float32) for each in self._generators])
-        uniform = torch.from_numpy(draws).to(scores.device).clamp(min=1e-20)
-        return scores - uniform.log().neg().log()
+        uniform = self._draw_on_device(scores) if scores.is_cuda else self._draw(scores)
+        return scores - uniform.clamp(1e-20, 1 - 2**-24).log().neg().log()
+
+    def _draw(self, scores: Tensor) -> Tensor:
+        draws = [each.random(scores.shape[1], np.float32) for each in self._generators]
+        return torch.from_numpy(np.stack(draws))
+
+    def _draw_on_device(self, scores: Tensor) -> Tensor:
+        """A card would wait longer for the host to draw for every token than for the model."""
+        draws, generator = torch.empty_like(scores), torch.Generator(scores.device)
+        for line, own in zip(draws, self._generators, strict=True):
+            line.uniform_(generator=generator.manual_seed(int(own.integers(2**63))))
+        return draws
 
 
 class Ensemble:

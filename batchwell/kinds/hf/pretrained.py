@@ -77,6 +77,7 @@ def model(
 
     With `drops`, the module of that name is then None.
     """
+    transfers.configure_cudnn()
     if (folder / "adapter_config.json").exists() and not transformers.utils.is_peft_available():
         raise ModelLoadError(
             "It has an adapter, which transformers ignores unless peft is installed."

@@ -37,8 +37,6 @@ def start(kind: Kind[Any], device: str) -> Backend:
 class Local:
     def __init__(self, kind: Kind[Any], folder: Path, device: torch.device) -> None:
         settings = kind.settings
-        # cuDNN's attention builds a graph for each new shape, and nearly every step has one.
-        torch.backends.cuda.enable_cudnn_sdp(False)
         exact = pretrained.model("AutoModelForCausalLM", folder, settings)
         tokenizer = pretrained.Tokenizer(folder, settings, exact)
         tokenizer.stop_truncating()
