@@ -28,7 +28,7 @@ def operations_per_s(device: str, precision: str) -> float:
     cores, found = torch.get_num_threads(), []
     size = 768 if device == "cpu" else 8192
     square = torch.randn(size, size).to(device, DTYPES[precision])
-    for linear in (linears.plain, linears.onednn) if device == "cpu" else (linears.plain,):
+    for linear in (linears.Dense, linears.onednn) if device == "cpu" else (linears.Dense,):
         for calls in {1, cores} if device == "cpu" else {1}:
             with suppress(RuntimeError, AttributeError), ThreadPoolExecutor(calls) as pool:
                 layer = linear(square, square[0])

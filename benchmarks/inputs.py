@@ -74,7 +74,7 @@ def random_chat_model(folder: Path, **shapes: Any) -> str:
     vocabulary += map("".join, islice(longer, _CHAT_TOKENS - len(vocabulary)))
     transformers.GPT2Tokenizer(
         {token: id for id, token in enumerate(vocabulary)},
-        [(first, second) for first, second in _WORDS],  # type: ignore[misc]
+        [(word[0], word[1]) for word in _WORDS],
         **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), "<end>"),
         chat_template="{% for turn in messages %}{{ turn.content }}<end>{% endfor %}>",
     ).save_pretrained(folder)

@@ -51,7 +51,7 @@ def alone(model, row):
 def test_packed_rows_get_the_states_and_logits_that_each_gets_alone(architecture):
     for loader in (transformers.AutoModel, transformers.AutoModelForSequenceClassification):
         model, batch = small(architecture, loader), rows(9, 5, 5, 1, 9)
-        found = Unpadded(model, linears.plain, attention.by_runs)(Packed(batch, CPU, True))
+        found = Unpadded(model, linears.Dense, attention.by_runs)(Packed(batch, CPU, True))
         expected = torch.vstack([alone(model, row) for row in batch])
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
@@ -83,7 +83,7 @@ def by_offsets(projected, packed):
 @pytest.mark.parametrize("architecture", ["bert", "roberta"])
 def test_a_graphs_frame_gives_the_same_answers_whatever_it_held_before(architecture):
     model = small(architecture, transformers.AutoModelForSequenceClassification)
-    forward, frame = Unpadded(model, linears.plain, by_offsets), Frame(64, CPU)
+    forward, frame = Unpadded(model, linears.Dense, by_offsets), Frame(64, CPU)
     for batch in (rows(30, 34), rows(3), rows(*[2] * 8)):
         packed = Packed(batch, CPU, True)
         assert frame.fits(packed)
@@ -110,7 +110,7 @@ def test_the_gpus_forward_pass_reads_nothing_back_from_its_device():
     packed = Packed(rows(9, 4), CPU)
     for name in ("ids", "types", "positions", "offsets"):
         setattr(packed, name, getattr(packed, name).to(meta))
-    assert Unpadded(model, linears.plain, attention.flash)(packed).shape == (13, 32)
+    assert Unpadded(model, linears.Dense, attention.flash)(packed).shape == (13, 32)
 
 
 class Made:

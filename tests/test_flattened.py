@@ -75,20 +75,20 @@ def test_rows_on_each_side_of_a_window_get_what_each_gets_alone(architecture, co
 @pytest.mark.parametrize(("architecture", "config"), [MODELS[0], MODELS[3]])
 def test_earlier_layers_and_each_tokens_logits(architecture, config):
     model, batch = small(architecture, config), rows(9, 5)
-    forward = Flattened(copy.deepcopy(model), linears.plain)
+    forward = Flattened(copy.deepcopy(model), linears.Dense)
     for layers in (0, 1):
         found = forward(Packed(batch, CPU), layers)
         read = lambda output, layers=layers: output.hidden_states[layers]  # noqa: E731
         assert_as_alone(found, model, batch, read, output_hidden_states=True)
     model = small(architecture, config, "AutoModelForTokenClassification")
     assert_as_alone(
-        Flattened(copy.deepcopy(model), linears.plain)(Packed(batch, CPU)), model, batch
+        Flattened(copy.deepcopy(model), linears.Dense)(Packed(batch, CPU)), model, batch
     )
 
 
 def test_mpnets_relative_positions_hold_beyond_their_last_bucket():
     model, batch = small("mpnet", {}), rows(300, 140, 140, 3)
-    found = Unpadded(model, linears.plain, attention.by_runs)(Packed(batch, CPU))
+    found = Unpadded(model, linears.Dense, attention.by_runs)(Packed(batch, CPU))
     assert_as_alone(found, model, batch)
 
 
@@ -99,7 +99,7 @@ def test_frequencies_that_follow_the_longest_row_are_left_to_stock():
 
 @pytest.mark.parametrize(("architecture", "config"), [MODELS[0], MODELS[2]])
 def test_a_long_row_needs_no_memory_of_its_length_squared(architecture, config):
-    forward, length = Flattened(small(architecture, config), linears.plain), 2048
+    forward, length = Flattened(small(architecture, config), linears.Dense), 2048
     with torch.profiler.profile(profile_memory=True) as profile:
         forward(Packed(rows(length), CPU))
     largest = max(event.cpu_memory_usage for event in profile.events() if not event.cpu_children)

@@ -113,7 +113,7 @@ def test_an_english_model_is_told_no_language_and_takes_no_other():
         whisper.language("fr")
 
 
-@pytest.mark.parametrize("linear", [linears.plain, linears.onednn])
+@pytest.mark.parametrize("linear", [linears.Dense, linears.onednn])
 @torch.inference_mode()
 def test_the_lean_runtime_follows_the_stock_one_as_windows_leave(linear):
     torch.manual_seed(0)

@@ -90,7 +90,7 @@ class Transcriber(Tuned[TranscribeParams]):
 
     def _runtimes(self, model: Any, name: str) -> dict[str, Any]:
         copy = partial(precision.copy_at, model, name, self._device)
-        found = {"lean": lambda: Lean(copy(), linears.plain), STOCK: lambda: partial(Stock, copy())}
+        found = {"lean": lambda: Lean(copy(), linears.Dense), STOCK: lambda: partial(Stock, copy())}
         if self._device.type == "cpu":
             return {"onednn": lambda: Lean(copy(), linears.onednn)} | found
         return found

@@ -1,5 +1,6 @@
 """New tokens a second of `generate` and `chat`, against transformers' `generate` on one batch."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def _speeds(folder: Path, kind: str, params: dict[str, Any]) -> Lines:
                 assert made >= 0.98 * _ROWS * _NEW_TOKENS, f"it made only {made} tokens"
 
         def compare(sampling: dict[str, float]) -> Verdict:
-            runners = {
+            runners: dict[str, Callable[[], object]] = {
                 "Batchwell": partial(ours, sampling),
                 "transformers": lambda: _theirs(source, next(jobs), sampling),
             }

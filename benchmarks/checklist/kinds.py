@@ -35,8 +35,10 @@ def kinds(folder: Path) -> Lines:
         return _vectors(inputs.random_model(folder / architecture, architecture, **shapes), texts)
 
     def classify() -> Verdict:
-        loader, shapes = "AutoModelForSequenceClassification", _SHAPES | {"initializer_range": 0.1}
-        source = inputs.random_model(folder / "classifier", "bert", loader, **shapes)
+        loader = "AutoModelForSequenceClassification"
+        source = inputs.random_model(
+            folder / "classifier", "bert", loader, initializer_range=0.1, **_SHAPES
+        )
         model, exact = _pair(source, kind="classify")
         found, wanted = (
             np.array([row["score"] for row in each.infer(texts)]) for each in (model, exact)

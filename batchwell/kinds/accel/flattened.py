@@ -30,7 +30,7 @@ def supports(config: Any) -> bool:
 
 
 def runtimes(copy: Callable[[], Any], is_cpu: bool) -> dict[str, Callable[[], Any]]:
-    plain = {"unpadded": lambda: Flattened(copy(), linears.plain)}
+    plain = {"unpadded": lambda: Flattened(copy(), linears.Dense)}
     return plain | {"onednn": lambda: Flattened(copy(), linears.onednn)} if is_cpu else plain
 
 

@@ -5,8 +5,7 @@ runtime.
 """
 
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -18,18 +17,13 @@ Linear = Callable[[Tensor, Tensor], Layer]
 _USUAL_TOKENS = 512
 
 
-class Dense(NamedTuple):
-    """As `plain`, for whoever needs the weights again."""
-
+@dataclass(frozen=True)
+class Dense:
     weight: Tensor
     bias: Tensor
 
     def __call__(self, tokens: Tensor) -> Tensor:
         return torch.nn.functional.linear(tokens, self.weight, self.bias)
-
-
-def plain(weight: Tensor, bias: Tensor) -> Layer:
-    return partial(torch.nn.functional.linear, weight=weight, bias=bias)
 
 
 def onednn(weight: Tensor, bias: Tensor, then: str = "none") -> Layer:

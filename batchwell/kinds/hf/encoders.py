@@ -153,13 +153,13 @@ class Encoder(Tuned[P]):
             return flattened.runtimes(copy, is_cpu) | stock
         if not is_known:
             return stock
-        found = {"unpadded": unpadded(linears.plain)}
+        found = {"unpadded": unpadded(linears.Dense)}
         if is_cpu:
             found["onednn"] = unpadded(linears.onednn)
             if _has_gelu(config):
                 found["onednn-fused"] = unpadded(linears.onednn, fuses=True)
         elif precision != "fp32" and config.model_type != "mpnet":  # The kernel takes no bias.
-            flash = unpadded(linears.plain, attention.flash)
+            flash = unpadded(linears.Dense, attention.flash)
             found = {"flash": lambda: self._graphs(flash())} | found
         return found | stock
 

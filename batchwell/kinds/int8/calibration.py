@@ -152,7 +152,7 @@ def _onednn(layer: Rounded | Dense, at_bf16: bool = False) -> Layer:
     if isinstance(layer, Rounded):
         return rounding.onednn(layer)
     if not at_bf16:
-        return linears.onednn(*layer)
+        return linears.onednn(layer.weight, layer.bias)
     run = linears.onednn(layer.weight.bfloat16(), layer.bias.bfloat16())
     return lambda tokens: run(tokens.bfloat16()).float()
 

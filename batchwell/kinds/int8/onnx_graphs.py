@@ -61,7 +61,7 @@ class _Graph:
         return add("Add", add("Mul", add("MatMul", codes, weight), step), outlying)
 
     def saved(self, inputs: list[str], output: str, block: Any) -> bytes:
-        shape = ["tokens", len(block.last_norm.weight)]
+        shape: list[str | int] = ["tokens", len(block.last_norm.weight)]
         given = [helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in inputs]
         made = helper.make_tensor_value_info(output, TensorProto.FLOAT, ["tokens", None])
         graph = helper.make_graph(self._nodes, "block", given, [made], self._constants)
