@@ -19,7 +19,7 @@ from batchwell.kinds.autotune import precision, tuning
 from batchwell.kinds.int8 import calibration, rounding, samples
 
 TEXTS = ["the ferry leaves at dawn", "", "Zürich 東京 \x01", "nobody came " * 40, "7 " * 9]
-RUNTIMES = ["onednn", "openvino", "onnxruntime"]
+RUNTIMES = ["native", "onednn", "openvino", "onnxruntime"]
 
 
 @pytest.fixture(autouse=True)
@@ -30,6 +30,7 @@ def quick(tmp_path, monkeypatch):
 
 def save(folder, loader="AutoModel", change=None, **config):
     config = {"initializer_range": 0.05, "max_position_embeddings": 40} | config
+    config |= {"hidden_size": 64, "intermediate_size": 128}
     return tiny.save(folder, "bert", loader, change, **config)
 
 
@@ -54,18 +55,28 @@ def in_float(tmp_path):
     return json.loads(path.read_text())
 
 
-@pytest.mark.parametrize("floor", [None, -0.17])
-def test_a_layer_is_close_with_outlying_channels_and_on_tokens_unlike_any_seen(floor):
+@pytest.mark.parametrize("width", [128, 312, 7])
+def test_a_layer_is_close_with_outlying_channels_and_on_tokens_unlike_any_seen(width):
     torch.manual_seed(0)
-    dense, tokens = Dense(torch.randn(48, 128), torch.randn(48)), torch.randn(200, 128)
-    tokens[:, :3] *= 500
-    tokens = tokens.clamp(min=floor) if floor else tokens + 20
-    seen = rounding.Inputs(tokens.mean(0), tokens.amin(0), tokens.amax(0))
-    layer = rounding.onednn(rounding.rounded(dense, seen, floor))
-    assert 0 < (layer(tokens) - dense(tokens)).abs().max() < 1
-    unlike = torch.cat([torch.rand(1, 128) * 1000, tokens])
+    dense, tokens = Dense(torch.randn(48, width), torch.randn(48)), torch.randn(200, width)
+    tokens[:, :3] *= 50
+    dense.weight[:, :3] /= 50
+    tokens += 20
+    layer = rounding.onednn(rounding.rounded(dense, tokens))
+    assert 0 < (layer(tokens) - dense(tokens)).std() < 0.03 * dense(tokens).std(0).mean()
+    unlike = torch.cat([torch.rand(1, width) * 1000, tokens])
     assert precision.VECTORS.error(layer(unlike), dense(unlike)) < 0.001
     torch.testing.assert_close(layer(unlike)[1:], layer(tokens), atol=0.01, rtol=1e-4)
+
+
+def test_later_weights_make_up_for_the_rounding_of_earlier_ones():
+    torch.manual_seed(0)
+    weight, inputs = torch.randn(32, 128) * 10, torch.randn(500, 8) @ torch.randn(8, 128)
+    found, nearest = (
+        (inputs @ (codes - weight).T).norm()
+        for codes in (rounding._round_weights(weight, inputs), weight.round())
+    )
+    assert found < 0.6 * nearest
 
 
 @pytest.mark.parametrize("runtime", RUNTIMES)
@@ -104,8 +115,8 @@ def test_classifiers_keep_their_scores(tmp_path, kind, labels, params):
 
 
 def test_the_layer_that_does_harm_stays_in_float_and_is_remembered(folder, tmp_path, monkeypatch):
-    def spoiled(dense, seen, floor):
-        made = rounded(dense, seen, floor)
+    def spoiled(dense, seen):
+        made = rounded(dense, seen)
         is_it = torch.equal(dense.weight, weights["encoder.layer.1.output.dense.weight"])
         return made._replace(scales=made.scales * 100) if is_it else made
 

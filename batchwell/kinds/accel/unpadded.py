@@ -67,10 +67,10 @@ class Unpadded:
             states = layer.finish(attended, states)
         return self._head(states) if self._head else states
 
-    def with_blocks(self, blocks: Iterable[Any]) -> "Unpadded":
+    def with_blocks(self, blocks: Iterable[Any], attend: Attention | None = None) -> "Unpadded":
         """A copy that runs these, which need only `project` and `finish`."""
         made = copy.copy(self)
-        made.blocks = list(blocks)
+        made.blocks, made._attend = list(blocks), attend or self._attend
         return made
 
     def _embed(self, packed: Packed) -> Tensor:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate, count, cycle, groupby
+from itertools import count, cycle, groupby
 from typing import Any
 
 import numpy as np
@@ -25,11 +25,13 @@ from batchwell.kinds.hf.pretrained import PROBES, Tokenizer, Tokens
 from batchwell.kinds.int8 import calibration, compiled, samples
 from batchwell.kinds.int8.calibration import Calibration
 from batchwell.kinds.kind import P
+from batchwell.kinds.native import layers as native
 from batchwell.runtime.scheduler import Budget, Scheduler
 
 # For timing: sentences from several callers, of every length from 12 to 48.
 _LENGTHS = [12 + 13 * n % 37 for n in range(37)]
-_PART_TOKENS = 512
+# int8 that only just keeps the limit on its own texts would fail `auto`'s gate half the time.
+_BEFORE_A_GATE = 0.75
 
 
 class Encoder(Tuned[P]):
@@ -113,23 +115,20 @@ class Encoder(Tuned[P]):
         rounding, choosing, gate = (
             sorted(filter(None, self._sample_rows(each)), key=len) for each in texts
         )
-        rows = rounding, choosing
-        int8 = Calibration(model, self._in_parts, trial, rows, self.revision)
+        limit = trial.tolerance.limit * (1 if self.settings.precision == "int8" else _BEFORE_A_GATE)
+        aim = trial._replace(tolerance=trial.tolerance._replace(limit=limit))
+        int8 = Calibration(model, self.outputs, aim, (rounding, choosing), self.revision)
         ways = compiled.runtimes(int8, _has_gelu(model.config))
+        ways = _native(model.config, int8.outline) | ways
         return trial._replace(
             runtimes=lambda name: ways if name == "int8" else trial.runtimes(name),
-            int8_gate=partial(self._in_parts, rows=gate),
+            int8_gate=partial(int8.outputs, rows=gate),
             variant=int8.digest,
         )
 
     def _sample_rows(self, texts: list[str]) -> list[Tokens]:
         """Rows as this kind's callers would send them, made from these texts."""
         return self._tokenizer.encode(texts)
-
-    def _in_parts(self, forward: Forward, rows: list[Tokens]) -> Tensor:
-        ends = accumulate(map(len, rows))
-        parts = groupby(zip(rows, ends, strict=True), lambda each: each[1] // _PART_TOKENS)
-        return torch.cat([self.outputs(forward, [row for row, _ in part]) for _, part in parts])
 
     def _ignores_padding(self, forward: Forward, tolerance: Tolerance) -> bool:
         """Despite the mask, ConvBERT mixes padding in, and XLNet's classifier reads it."""
@@ -158,6 +157,8 @@ class Encoder(Tuned[P]):
             found["onednn"] = unpadded(linears.onednn)
             if _has_gelu(config):
                 found["onednn-fused"] = unpadded(linears.onednn, fuses=True)
+            if precision == "fp32":
+                found = _native(config, unpadded(linears.Dense)) | found
         elif precision != "fp32" and config.model_type != "mpnet":  # The kernel takes no bias.
             flash = unpadded(linears.Dense, attention.flash)
             found = {"flash": lambda: self._graphs(flash())} | found
@@ -208,6 +209,11 @@ class Encoder(Tuned[P]):
 
 def _has_gelu(config: Any) -> bool:
     return getattr(config, "hidden_act", getattr(config, "activation", None)) == "gelu"
+
+
+def _native(config: Any, outline: Callable[[], Unpadded]) -> dict[str, Callable[[], Forward]]:
+    is_supported = _has_gelu(config) and native.supports(config)
+    return {"native": lambda: native.compiled(outline())} if is_supported else {}
 
 
 def _takes_types(model: Any, tokenizer: Tokenizer) -> bool:

@@ -10,7 +10,8 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import accumulate, groupby
 from typing import Any
 
 import msgspec
@@ -25,7 +26,7 @@ from batchwell.kinds.accel.unpadded import Unpadded
 from batchwell.kinds.autotune.precision import HOST, fast_precisions
 from batchwell.kinds.autotune.tuning import Trial
 from batchwell.kinds.int8 import rounding
-from batchwell.kinds.int8.rounding import Inputs, Rounded
+from batchwell.kinds.int8.rounding import Rounded
 from batchwell.system import stages
 
 METHOD = 2
@@ -34,6 +35,7 @@ METHOD = 2
 _ROLES = ("project", "merge", "widen", "narrow")
 # Every layer is tried by itself, so on few rows.
 _RANKING_ROWS = 48
+_ROUNDING_TOKENS, _PART_TOKENS = 8192, 512
 
 Rows = list[Any]
 
@@ -42,7 +44,7 @@ class Calibration:
     def __init__(
         self,
         model: Any,
-        run: Callable[[Unpadded, Rows], Tensor],
+        run: Callable[[Forward, Rows], Tensor],
         trial: Trial[Forward],
         rows: tuple[Rows, Rows],
         revision: str,
@@ -64,6 +66,12 @@ class Calibration:
     def outline(self) -> Unpadded:
         """The model for a runtime to compile: each dense layer is a `Rounded` or a `Dense`."""
         return self._with(self._chosen())
+
+    def outputs(self, forward: Forward, rows: Rows) -> Tensor:
+        """For any number of rows."""
+        ends = accumulate(map(len, rows))
+        parts = groupby(zip(rows, ends, strict=True), lambda each: each[1] // _PART_TOKENS)
+        return torch.cat([self._run(forward, [row for row, _ in part]) for _, part in parts])
 
     def _chosen(self) -> dict[str, Rounded | Dense]:
         return self._rounded | {name: self._exact_layers[name] for name in self.in_float}
@@ -89,13 +97,13 @@ class Calibration:
         rest = {name: _onednn(each, self._has_bf16) for name, each in self._exact_layers.items()}
         rows = self._choosing_rows
         few = sorted(rows, key=len)[: len(rows) * 9 // 10 : -(-len(rows) // _RANKING_ROWS)]
-        of_few, (error, limit) = self._run(self._with(exact), few), self._trial.tolerance
+        of_few, (error, limit) = self.outputs(self._with(exact), few), self._trial.tolerance
         # The tuner's own probes too, or it might refuse the result.
-        probes = self._trial.probe, lambda forward: self._run(forward, rows)
+        probes = self._trial.probe, lambda forward: self.outputs(forward, rows)
         references = {probe: probe(self._with(exact)) for probe in probes}
 
         def harm(name: str) -> float:
-            found = self._run(self._with(exact | {name: quick[name]}), few)
+            found = self.outputs(self._with(exact | {name: quick[name]}), few)
             return float((found - of_few).square().sum()) / self._rounded[name].weight.numel()
 
         def is_close(in_float: Collection[str]) -> bool:
@@ -116,36 +124,23 @@ class Calibration:
 
     @cached_property
     def _rounded(self) -> dict[str, Rounded]:
-        watched = {name: _Watched(each) for name, each in self._exact_layers.items()}
-        self._run(self._with(watched), self._rounding_rows)
-        floor = _floor(self._exact.blocks[0].activation)
-        return {
-            name: rounding.rounded(each.dense, each.seen(), floor if "narrow" in name else None)
-            for name, each in watched.items()
-        }
+        made: dict[str, Rounded] = {}
+
+        def watch(name: str, tokens: Tensor) -> Tensor:
+            made[name] = rounding.rounded(self._exact_layers[name], tokens)
+            return self._exact_layers[name](tokens)
+
+        # In one micro-batch, so that only one layer's inputs are held at a time.
+        rows = self._rounding_rows
+        rows = rows[:: -(-sum(map(len, rows)) // _ROUNDING_TOKENS)]
+        self._run(self._with({n: partial(watch, n) for n in self._exact_layers}), rows)
+        return made
 
     def _with(self, layers: Mapping[str, Any]) -> Unpadded:
         return self._exact.with_blocks(
             replace(block, **{role: layers[f"{n}.{role}"] for role in _ROLES})
             for n, block in enumerate(self._exact.blocks)
         )
-
-
-class _Watched:
-    """A dense layer that notes its inputs."""
-
-    def __init__(self, dense: Dense) -> None:
-        self.dense, self._tokens = dense, 0
-        self._notes: list[Tensor] = []
-
-    def __call__(self, tokens: Tensor) -> Tensor:
-        self._tokens += len(tokens)
-        self._notes.append(torch.stack([tokens.sum(0), tokens.amin(0), tokens.amax(0)]))
-        return self.dense(tokens)
-
-    def seen(self) -> Inputs:
-        sums, lowest, highest = torch.stack(self._notes).unbind(1)
-        return Inputs(sums.sum(0) / self._tokens, lowest.amin(0), highest.amax(0))
 
 
 def _onednn(layer: Rounded | Dense, at_bf16: bool = False) -> Layer:
@@ -155,9 +150,3 @@ def _onednn(layer: Rounded | Dense, at_bf16: bool = False) -> Layer:
         return linears.onednn(layer.weight, layer.bias)
     run = linears.onednn(layer.weight.bfloat16(), layer.bias.bfloat16())
     return lambda tokens: run(tokens.bfloat16()).float()
-
-
-def _floor(activation: Layer) -> float | None:
-    """The least that it gives, as -0.17 for GELU. None if it falls without end."""
-    least = float(activation(torch.linspace(-30, 30, 6001)).min())
-    return least - 1e-3 if least > -1 else None

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor
 
 from batchwell.kinds.accel.linears import Dense
-from batchwell.kinds.int8.rounding import TINY, Rounded
+from batchwell.kinds.int8.rounding import LEVELS, TINY, ZERO, Rounded
 
 _OPSET, _IR_VERSION = 20, 9
 
@@ -50,15 +50,18 @@ class _Graph:
         if isinstance(layer, Dense):
             return add("Add", add("MatMul", tokens, layer.weight.T), layer.bias)
         even = add("Add", add("Mul", tokens, layer.gain), layer.shift)
-        largest = add("ReduceMax", add("Abs", even) if layer.zero else even, np.array([1]))
-        step = add("Mul", add("Max", largest, np.float32(TINY)), np.float32(1 / layer.levels))
+        groups = add("Reshape", even, np.array([-1, len(layer.rotation)]))
+        even = add(
+            "Reshape", add("MatMul", groups, layer.rotation), np.array([-1, len(layer.gain)])
+        )
+        largest = add("ReduceMax", add("Abs", even), np.array([1]))
+        step = add("Mul", add("Max", largest, np.float32(TINY)), np.float32(1 / LEVELS))
         # Runtimes recognise this pair before a multiply, and then multiply the integers.
-        unit = np.float32(1), np.uint8(layer.zero)
+        unit = np.float32(1), np.uint8(ZERO)
         codes = add("DequantizeLinear", add("QuantizeLinear", add("Div", even, step), *unit), *unit)
         zeros = np.zeros(len(layer.scales), np.int8)
         weight = add("DequantizeLinear", layer.weight.T, layer.scales, zeros, axis=1)
-        outlying = self.dense(layer.outlying, add("Gather", tokens, layer.outliers, axis=1))
-        return add("Add", add("Mul", add("MatMul", codes, weight), step), outlying)
+        return add("Add", add("Mul", add("MatMul", codes, weight), step), layer.bias)
 
     def saved(self, inputs: list[str], output: str, block: Any) -> bytes:
         shape: list[str | int] = ["tokens", len(block.last_norm.weight)]

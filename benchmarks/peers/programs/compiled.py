@@ -1,10 +1,11 @@
 """The model in OpenVINO and ONNX Runtime, quantised as their guides say, with no server."""
 
 import sys
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,8 @@ class Runtimes:
         def in_openvino(model: Any) -> Run:
             """It takes 16 bits by itself where the processor has them."""
             compiled = core.compile_model(model, "CPU", {"NUM_STREAMS": cores()})
-            return lambda inputs: compiled.create_infer_request().infer(inputs)[0]
+            request = cache(lambda thread: compiled.create_infer_request())
+            return lambda inputs: request(threading.get_ident()).infer(inputs)[0]
 
         usual = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
         return {
