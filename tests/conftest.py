@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import urllib.request
 from contextlib import suppress
 from unittest import mock
@@ -32,6 +33,8 @@ os.environ["XDG_DATA_HOME"] = str(ROOT / ".pytest_cache/data")
 # Several tests share the cores, and torch's idle threads would spin on them.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# A shell's background job ignores Ctrl-C, and the tests that send it would wait for ever.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 # These start first, so that no long file is left running alone at the end. They alternate between
