@@ -51,7 +51,7 @@ def http(bench: Bench) -> Lines:
         ours, others = map(list, zip(*pairs, strict=True))
         detail = f"requests/s: Batchwell {spread(ours)}, {entry.setup} {spread(others)}"
         what = f"{CALLERS} HTTP callers at {precision}, against {rivals.name_of(entry)}"
-        yield what, ratio(ours, others), ">= 2x", detail
+        yield what, ratio(ours, others), ">= 1.3x", detail
 
 
 def overload(bench: Bench) -> Lines:

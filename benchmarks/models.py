@@ -57,7 +57,7 @@ def latency(bench: Bench) -> Lines:
     yield (
         "A request's p95 while a job fills the worker",
         f"{busy_ms:.0f} ms",
-        f"<= {idle_ms + 2e3 * micro_batch_s:.0f} ms",
+        f"<= {idle_ms + 1e3 * micro_batch_s:.0f} ms",
         f"idle p95 {idle_ms:.0f} ms, mean micro-batch {micro_batch_s * 1e3:.0f} ms",
     )
 

@@ -76,12 +76,14 @@ def peers(bench: Bench) -> Lines:
     yield (
         "A job, against `encode` with defaults",
         _lead(duels[entries[0]], "job"),
-        ">= 3.5x with bf16",
+        ">= 4x with bf16",
         "",
     )
     detail = f"{statistics.median(ceilings):,.0f} rows/s, of {work / 1e9:.2f} GFLOP each"
     shares = [100 * turn.job / most for turn, most in zip(turns, ceilings, strict=True)]
-    yield "A job, as a share of the ceiling, %", spread(shares), ">= 55", detail
+    yield "A job, as a share of the ceiling, %", spread(shares), ">= 75 with bf16", detail
+    shares = [100 * turn.callers / turn.job for turn in turns]
+    yield f"{CALLERS} callers, as a share of a job's rate, %", spread(shares), ">= 80", ""
     yield from _against_the_fastest(duels)
 
 

@@ -35,7 +35,7 @@ def free(bench: Bench) -> Lines:
     speed = spread([len(texts) / each for each in seconds[_OURS]])
     yield "A predictor that costs nothing, rows/s", speed, ">= 100,000", ""
     against = ratio(seconds["raw Redis"], seconds[_OURS])
-    yield "The same, against raw Redis", against, "", rates(len(texts), seconds, "rows/s")
+    yield "The same, against raw Redis", against, ">= 0.5x", rates(len(texts), seconds, "rows/s")
     detail = f"{commands:.3f} commands and {size:,.0f} bytes a row"
     yield "Redis's processor time for a row of a job", f"{cpu_s * 1e6:.1f} µs", "", detail
 
