@@ -284,6 +284,14 @@ def test_a_prompts_padding_does_not_change_what_follows(tmp_path, architecture):
     assert ours(PROMPTED) == _streamed(ours, PROMPTED) == ours.alone(PROMPTED)
 
 
+def test_a_long_prompt_does_not_change_its_neighbours_frequencies(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4, "factor": 2.0}
+    folder = tiny.save(tmp_path, "llama", CAUSAL, _with_no_stray_bytes, rope_parameters=rope)
+    ours = load("generate", folder, options={"max_new_tokens": 8})
+    assert ours(TEXTS) == _streamed(ours, TEXTS) == ours.alone(TEXTS)
+
+
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "encoder_repetition_penalty"])
 @pytest.mark.parametrize("beams", [1, 2])
 def test_a_penalty_does_not_count_a_prompts_padding(tmp_path, penalty, beams):

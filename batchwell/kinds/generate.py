@@ -1,6 +1,7 @@
 """kind = "generate": text in and text out, from an encoder-decoder or a causal model."""
 
 import inspect
+import math
 from collections import abc
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from msgspec import Meta
 from torch import Tensor
 
 from batchwell.errors import InputError, ModelLoadError
+from batchwell.kinds.accel import rotary
 from batchwell.kinds.autotune import precision
 from batchwell.kinds.autotune.finite import NotFiniteError
 from batchwell.kinds.autotune.tuning import EXACT, STOCK, Trial, Tuned
@@ -67,6 +69,8 @@ class Generator(Tuned[GenerateParams]):
             wrapper.eos_token_id if wrapper.pad_token_id is None else wrapper.pad_token_id
         )
         self._positions = pretrained.positions(models[0])
+        lengths = (rotary.steady_length(each.config) for each in models)
+        self._steady_length = min(filter(None, lengths), default=math.inf)
         self._special = {*wrapper.all_special_ids} - {wrapper.unk_token_id}
         (self._word,) = self._tokenizer.encode(["a"], add_special=False)
         self._word_length = len(self._decode(self._word))
@@ -115,7 +119,7 @@ class Generator(Tuned[GenerateParams]):
             return self._texts(rows, self._generate(models, rows, asked, self._beams(asked)))
 
         size, texts = asked.n_best, []
-        for _, rows in self._groups(batch):
+        for _, rows in self._groups(batch, asked):
             texts += [text for part in self._finite_parts(run, self._models, rows) for text in part]
         return [texts[at : at + size] for at in range(0, len(texts), size)] if size else texts
 
@@ -123,13 +127,18 @@ class Generator(Tuned[GenerateParams]):
         asked = self.params(params)
         if (asked.num_beams or 1) > 1 or asked.n_best:
             raise InputError("it cannot stream with num_beams or n_best: the best is known last.")
-        for first, rows in self._groups(batch):
+        for first, rows in self._groups(batch, asked):
             with closing(self._pieces(rows, asked)) as pieces:
                 yield from ((first + row, piece) for row, piece in pieces)
 
-    def _groups(self, batch: list[_Prompt]) -> list[tuple[int, list[_Prompt]]]:
+    def _groups(
+        self, batch: list[_Prompt], asked: GenerateParams
+    ) -> list[tuple[int, list[_Prompt]]]:
         """Rows that are decoded together, with the index of the first."""
-        return [(0, batch)] if self._may_pad else [(at, [row]) for at, row in enumerate(batch)]
+        longest = max(map(len, batch), default=0) + asked.max_new_tokens
+        if self._may_pad and longest <= self._steady_length:
+            return [(0, batch)]
+        return [(at, [row]) for at, row in enumerate(batch)]
 
     def _pieces(
         self, batch: list[_Prompt], asked: GenerateParams

@@ -10,23 +10,17 @@ from typing import Any
 from torch import Tensor
 from transformers import AttentionInterface
 
-from batchwell.kinds.accel import attention, linears
+from batchwell.kinds.accel import attention, linears, rotary
 from batchwell.kinds.accel.linears import Linear
 from batchwell.kinds.accel.packed import Packed
 
 ARCHITECTURES = ("modernbert", "qwen2", "qwen3", "llama", "mistral", "gemma3_text")
 
 _IMPLEMENTATION = "batchwell_packed"
-# These change their frequencies with the longest row, which would be a neighbour's.
-_CHANGING_ROPES = ("dynamic", "longrope")
 
 
 def supports(config: Any) -> bool:
-    if config.model_type not in ARCHITECTURES:
-        return False
-    ropes = config.rope_parameters
-    each = [ropes] if "rope_type" in ropes else ropes.values()  # Or one for each type of layer.
-    return not any(rope and rope["rope_type"] in _CHANGING_ROPES for rope in each)
+    return config.model_type in ARCHITECTURES and rotary.steady_length(config) is None
 
 
 def runtimes(copy: Callable[[], Any], is_cpu: bool) -> dict[str, Callable[[], Any]]:

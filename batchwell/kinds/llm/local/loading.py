@@ -12,7 +12,7 @@ from torch import Tensor
 
 from batchwell.config.settings import ModelSettings
 from batchwell.data.choice import Choice
-from batchwell.kinds.accel import linears
+from batchwell.kinds.accel import linears, rotary
 from batchwell.kinds.autotune import precision
 from batchwell.kinds.autotune.tuning import STOCK, Trial, Tuner
 from batchwell.kinds.hf import pretrained
@@ -100,9 +100,6 @@ def _host_memory() -> int:
 
 
 def _context(model: Any) -> int:
-    """LongRoPE changes its frequencies for a whole batch when one row passes the first context."""
     config = model.config.get_text_config()  # A model that also sees images nests it.
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        return rope["original_max_position_embeddings"]
-    return pretrained.positions(model, getattr(config, "max_position_embeddings", None))
+    stated = getattr(config, "max_position_embeddings", None)
+    return rotary.steady_length(config) or pretrained.positions(model, stated)
