@@ -82,6 +82,13 @@ def test_more_dimensions_than_there_are_is_refused(embed, folder):
         Loaded("embed", folder / "model", options={"dimensions": 17})
 
 
+def test_a_wrong_word_is_refused_with_the_right_ones(embed):
+    """The setting `precision` calls it fp16."""
+    for params, words in (({"precision": "fp16"}, "float32, float16"), ({"pooling": 1}, "mean")):
+        with pytest.raises(InputError, match=f"Choose from: {words}"):
+            embed(TEXTS, **params)
+
+
 @pytest.mark.parametrize("precision", ["binary", "ubinary"])
 def test_bits_are_those_of_sentence_transformers(embed, precision):
     expected = quantize_embeddings(embed(TEXTS, dimensions=12), precision)

@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -65,10 +65,21 @@ class Kind(Predictor, Generic[P]):
         try:
             return msgspec.convert(given, self.Params)
         except msgspec.ValidationError as error:
-            raise InputError(f"a parameter is wrong: {str(error).replace('`$.', '`')}") from None
+            fault = str(error).replace("`$.", "`")
+            for field in msgspec.structs.fields(self.Params):
+                if fault.endswith(f"`{field.name}`") and (words := _words(field.type)):
+                    fault += f". Choose from: {', '.join(words)}."
+            raise InputError(f"a parameter is wrong: {fault}") from None
 
     def check_params(self, **params: Any) -> None:
         self.params(params)
+
+
+def _words(hint: Any) -> list[str]:
+    """The values of a `Literal`, which may be optional."""
+    if get_origin(hint) is Literal:
+        return list(map(str, get_args(hint)))
+    return [word for part in get_args(hint) for word in _words(part)]
 
 
 def extra(module: str, name: str) -> Any:
