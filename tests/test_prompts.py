@@ -167,6 +167,15 @@ def fields(**properties):
         ({"schema": fields(a={"type": "text"})}, r"wrong at \$.properties.a.type.*'string'"),
         ({"schema": fields(a={"pattern": "("})}, "regex"),
         ({"schema": {"$schema": []}}, "draft"),
+        ({"schema": {"properties": []}}, r"wrong at \$.properties: \[\] is not of type 'object'"),
+        ({"schema": fields(a={"$defs": 3})}, "wrong at .*defs.*3 is not of type 'object'"),
+        *(
+            (
+                {"schema": {"$schema": f"http://json-schema.org/{draft}/schema#", key: 3}},
+                "is an object of schemas",
+            )
+            for draft, key in (("draft-07", "$defs"), ("draft-03", "definitions"))
+        ),
         ({"schema": {"maximum": 2**70}}, "64 bits"),
         ({"schema": fields(a={"$ref": "#/$defs/A"})}, "names nothing"),
         ({"schema": fields(a={"$ref": "other.json"})}, "names nothing"),

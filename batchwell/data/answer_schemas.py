@@ -13,6 +13,8 @@ _MAX_DEPTH = 64
 _SHOWN_CHARACTERS = 300
 # The keywords whose schemas apply to the same value as their parent, and not to a part of it.
 _IN_PLACE = ("allOf", "anyOf", "oneOf", "not", "if", "then", "else")
+# The keywords that hold schemas by name. An old draft does not check those that came after it.
+_BY_NAME = {"$defs", "definitions", "dependentSchemas"}
 # jsonschema checks other formats only if some other package happens to be installed.
 _FORMATS = ("date", "uuid", "ipv4", "ipv6")
 
@@ -146,6 +148,9 @@ def _targets(schema: dict[str, Any]) -> Iterator[Any]:
         if not isinstance(node, dict) or id(node) in seen:
             continue
         seen.add(id(node))
+        for key in node.keys() & _BY_NAME:
+            if not isinstance(node[key], dict):
+                raise InputError(f'The schema is wrong: "{key}" is an object of schemas by name.')
         same = [node[key] for key in _IN_PLACE if key in node]
         same = [each for some in same for each in (some if isinstance(some, list) else [some])]
         for key in node.keys() & {"$ref", "$dynamicRef"}:
