@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 from batchwell.celery_ext import foreign
 from batchwell.data.wire import Parcel
 from batchwell.data.work import WorkKind
+from batchwell.errors import RedisUnavailableError
 from batchwell.store import names
 from batchwell.store.cluster import not_served
 from batchwell.store.payloads import names_in
@@ -69,6 +70,8 @@ def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
     outputs = order.outputs([part], made.errors, made.truncated)
     try:
         attempt.finish(outputs, timings)
+    except RedisUnavailableError:
+        raise  # Only the reply may be lost, and then the stored result names these outputs.
     except Exception:
         app.store.payloads.free(names_in(outputs))
         raise

@@ -1,13 +1,20 @@
 """A request's trip through Redis: few steps, each of which is safe to repeat."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
+import redis
 from harness import until
 
-from batchwell import CancelledError
+from batchwell import CancelledError, OverloadedError, RedisUnavailableError
 from batchwell.results.handle import Handle
+from batchwell.store.queues import PIECES, list_of
 from batchwell.store.records import Record
 from batchwell.submit.sharing import Call
 from batchwell.timings import Timings
+from worker_config.intake.attempt import Attempt
+from worker_config.intake.fetchers import Fetcher
 
 
 def test_a_request_is_told_of_its_result_without_asking_for_it(site):
@@ -54,3 +61,93 @@ def test_nothing_is_finished_after_a_cancel(site, taken):
     assert (finish(), site.redis.get("key")) == (False, None)
     with pytest.raises(CancelledError):
         job.get(30)
+
+
+def test_a_worker_that_froze_as_it_took_a_request_hears_of_a_cancel(site):
+    app, job, delivered = site.client._app, site.client.submit([1], queue="gpu0"), []
+
+    def take_and_freeze(*arguments):
+        taken = app.store.queues.take(*arguments)
+        job.cancel()
+        time.sleep(0.1)
+        return taken
+
+    fetcher = Fetcher(SimpleNamespace(take=take_and_freeze), 15, 1, 1)
+    fetcher.fill(lambda: ["gpu0"], lambda message, *_: delivered.append(message))
+    with pytest.raises(CancelledError):
+        Attempt(app, None, None, SimpleNamespace(id=job.id, **delivered[0]), ()).check()
+
+
+def test_a_finish_whose_reply_is_lost_leaves_the_outputs_and_frees_the_inputs(site):
+    site.write(
+        "deaf.py",
+        """
+        from batchwell import RedisUnavailableError
+        from batchwell.store.records import Records
+        from tasks import app
+
+        def finish(*arguments, finish=Records.finish):
+            assert finish(*arguments)
+            raise RedisUnavailableError("The reply was lost.")
+
+        Records.finish = finish
+        """,
+    )
+    site.configure('[models.echo]\npredictor = "predictors:Echo"')
+    worker = site.worker(app="deaf")
+    job = site.client.submit(rows := [bytes(100_000)])
+    until(lambda: site.keys("celery-task-meta-"))
+    worker.terminate()  # It ends once it has done all that it will for the request.
+    worker.wait(60)
+    assert job.get(30) == rows
+    job.forget()
+    assert site.keys() == []
+
+
+def test_a_script_runs_though_redis_forgets_its_scripts_before_every_command(site, monkeypatch):
+    send, admin = redis.Connection.send_packed_command, redis.Redis.from_url(site.url)
+    store, _ = site.client._app.store, site.client.submit([1], queue="gpu0")
+
+    def send_after_a_restart(connection, packed, *rest, **options):
+        if b"EVAL" in packed[0]:
+            admin.script_flush()
+        send(connection, packed, *rest, **options)
+
+    monkeypatch.setattr(redis.Connection, "send_packed_command", send_after_a_restart)
+    assert len(store.queues.take(["gpu0"], 8, 15, wait_s=1)) == 1
+
+
+def test_an_unread_reply_reaches_no_later_command(site, monkeypatch):
+    lua = site.redis.lua()
+    assert lua("return ARGV[1]", "first") == b"first"
+    with pytest.raises(RedisUnavailableError, match="wrong number"):
+        lua("return ARGV[1]", "slow", after=("BRPOP",))
+    assert lua("return ARGV[1]", "second") == b"second"
+
+    def interrupt(*_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(redis.Connection, "read_response", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        lua("return ARGV[1]", "interrupted", after=("BRPOP", "nothing", 0.05))
+    assert lua("return ARGV[1]", "third") == b"third"
+
+
+def test_a_refusal_by_a_full_redis_costs_no_connection(site):
+    site.redis.config_set("maxmemory", 1)
+    connection = site.redis.client_id()
+    with pytest.raises(OverloadedError):
+        site.redis.lua()("redis.call('SET', 'key', 1)")
+    assert site.redis.client_id() == connection
+
+
+def test_jobs_take_turns_and_queries_do_not_however_many_messages_are_taken_at_once(site):
+    queues = site.client._app.store.queues
+    for queue, expected in (("bulk", "a1 b1 x a2 b2 a3"), (PIECES + "m", "a1 a2 a3 b1 b2 x")):
+        queues.add_to_backlog("a", ["a1", "a2", "a3"], 60)
+        queues.add_to_backlog("b", ["b1", "b2"], 60)
+        site.redis.lpush(queue, "batchwell:backlog:a", "batchwell:backlog:b", "x")
+        site.redis.lpush(list_of(queue, 9), "last")
+        taken = [each for most in (5, 5) for each in queues.take([queue], most, 15)]
+        assert [each.message.decode() for each in taken] == [*expected.split(), "last"]

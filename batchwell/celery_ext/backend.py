@@ -86,8 +86,9 @@ class ResultBackend(CanvasBackend):
             return False
         meta = self._get_result_meta(outputs, states.SUCCESS, None, request)
         result = self.get_key_for_task(request.id), self.encode(meta | {"task_id": request.id})
-        records = self.store.records
-        request.is_finished = records.finish(request.id, lease, timings, result, self.expires)
+        request.is_finished = self.store.records.finish(
+            request.id, lease, timings, result, self.expires, names_in(request.args[0])
+        )
         return request.is_finished
 
     def mark_as_done(

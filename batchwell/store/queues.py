@@ -51,10 +51,16 @@ local function is_backlog(item) return string.sub(item, 1, #BACKLOG) == BACKLOG 
 local function queue_of(list) return string.match(list, '^[^\6]*') end
 
 local function length_of(queue)
-    local length = redis.call('LLEN', key(queue))
-    local lower = {key(queue .. '\6\0223'), key(queue .. '\6\0226'), key(queue .. '\6\0229')}
-    if redis.call('EXISTS', unpack(lower)) == 0 then return length end
-    for _, list in ipairs(lower) do length = length + redis.call('LLEN', list) end
+    local lists, length = {}, 0
+    for at, suffix in ipairs({'', '\6\0223', '\6\0226', '\6\0229'}) do
+        lists[at] = key(queue .. suffix)
+    end
+    local filled = redis.call('EXISTS', unpack(lists))
+    for _, list in ipairs(lists) do
+        if filled == 0 then break end
+        local own = redis.call('LLEN', list)
+        length, filled = length + own, filled - math.min(own, 1)
+    end
     return length
 end
 
@@ -108,39 +114,49 @@ end
 
 _TAKE = """
 local wanted, seconds, lists, taken = tonumber(ARGV[1]), ARGV[2], {}, {}
+
+local function lend(list, message)
+    -- A call whose reply was lost is repeated. The time keeps its leases apart.
+    local moment = string.format('%.6f', now())
+    local lease = (header(message, LABEL) or '') .. ':' .. ARGV[3] .. moment .. '.' .. #taken
+    hold(lease, list, message, seconds)
+    local id = header(message, ID)
+    local fields = id and redis.call('HMGET', key('batchwell:record:' .. id), unpack(RECORD_FIELDS))
+    table.insert(taken, {lease, message, fields or {}, moment})
+end
+
+-- True if the list had anything.
+local function take_from(list)
+    local is_in_order, was_filled = string.sub(list, 1, #PIECES) == PIECES, false
+    repeat
+        local count = is_in_order and 1 or wanted - #taken
+        local items = redis.call('RPOP', key(list), count) or {}  -- A full Redis allows a delete.
+        local is_empty = #items < count
+        for _, item in ipairs(items) do
+            local message = item
+            if is_backlog(item) then
+                message = redis.call('RPOP', key(item))
+                if redis.call('EXISTS', key(item)) == 1 then
+                    redis.call(is_in_order and 'RPUSH' or 'LPUSH', key(list), item)
+                    is_empty = false
+                end
+            end
+            if message then lend(list, message) end
+            was_filled = true
+        end
+    until is_empty or #taken == wanted
+    return was_filled
+end
+
 for i = 4, #ARGV do lists[i - 3] = key(ARGV[i]) end
 local filled = redis.call('EXISTS', unpack(lists))
 for i = 4, #ARGV do
     if filled == 0 then break end
-    local list, was_filled = ARGV[i], false
-    while #taken < wanted do
-        local message = redis.call('RPOP', key(list))  -- A full Redis allows it, as a delete.
-        if not message then break end
-        was_filled = true
-        if is_backlog(message) then
-            local backlog = message
-            message = redis.call('RPOP', key(backlog))
-            if redis.call('EXISTS', key(backlog)) == 1 then
-                local is_in_order = string.sub(list, 1, #PIECES) == PIECES
-                redis.call(is_in_order and 'RPUSH' or 'LPUSH', key(list), backlog)
-            end
-        end
-        if message then
-            -- A call whose reply was lost is repeated. The time keeps its leases apart.
-            local random = string.format('%s%.6f.%d', ARGV[3], now(), #taken)
-            local lease = (header(message, LABEL) or '') .. ':' .. random
-            hold(lease, list, message, seconds)
-            local id = header(message, ID)
-            local record = id and key('batchwell:record:' .. id)
-            local fields = record and redis.call('HMGET', record, unpack(RECORD_FIELDS))
-            table.insert(taken, {lease, message, fields or {}})
-        end
-    end
+    if take_from(ARGV[i]) then filled = filled - 1 end
     if #taken == wanted then
-        if redis.call('EXISTS', key(list)) == 1 then wake(list) end  -- for another worker
+        if redis.call('EXISTS', key(ARGV[i])) == 1 then wake(ARGV[i]) end  -- for another worker
         break
     end
-    if was_filled then filled = filled - 1 end
 end
 return taken
 """
@@ -222,6 +238,8 @@ class Taken(NamedTuple):
     message: bytes
     record: list[bytes | None]
     """The `RECORD_FIELDS` of its record, if it names one."""
+    moment: float
+    """When they were read, by Redis's clock. A worker that froze receives them much later."""
 
 
 class Queues:
@@ -238,7 +256,10 @@ class Queues:
         rings = [self._server.key(f"batchwell:ring:{queue}") for queue in queues]
         wait = ("BRPOP", *rings, wait_s) if wait_s else None
         taken = self._lua(_TAKE, most, lease_s, uuid4().hex, *_lists(queues), after=wait)
-        return [Taken(lease.decode(errors="replace"), *rest) for lease, *rest in taken]
+        return [
+            Taken(lease.decode(errors="replace"), message, record, float(moment))
+            for lease, message, record, moment in taken
+        ]
 
     def wake(self, queue: str) -> None:
         self._lua("wake(ARGV[1])", queue)

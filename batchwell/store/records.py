@@ -164,6 +164,7 @@ redis.call('HDEL', leased, lease)
 set('end', 'null', 'timings', timings)
 redis.call('EXPIRE', record, ttl)
 store_and_notify(result, value, ttl)
+if ARGV[7] then redis.call('UNLINK', key('batchwell:payload:' .. ARGV[7])) end
 return true
 """
 )
@@ -387,13 +388,21 @@ class Records:
         return _error(standing)
 
     def finish(
-        self, id: str, lease: str, timings: Timings, result: tuple[bytes, bytes], ttl: int
+        self,
+        id: str,
+        lease: str,
+        timings: Timings,
+        result: tuple[bytes, bytes],
+        ttl: int,
+        inputs: Iterable[str] = (),
     ) -> bool:
         """End a request well, store its `result` (a key and its value), and release the lease.
 
+        It also frees the payload of its `inputs`, as the message will not be delivered again.
         False, with nothing changed, if it has ended already or the lease is lost.
         """
-        return bool(self._lua(_FINISH, id, lease, msgspec.json.encode(timings), *result, ttl))
+        encoded = msgspec.json.encode(timings)
+        return bool(self._lua(_FINISH, id, lease, encoded, *result, ttl, *inputs))
 
     def claim_gather(self, id: str, label: str, tag: str) -> bool:
         """True for the first gather message that asks, however often it is delivered."""

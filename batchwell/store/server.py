@@ -61,24 +61,32 @@ class Server(redis.Redis):
 
         def run(script: str, *arguments: Any, after: tuple[Any, ...] | None = None) -> Any:
             """`after` is a command to send before it, in the same round trip."""
-            loadable, prefix = compiled(script), self.address.prefix
-            call = ("EVALSHA", loadable.sha, 1, prefix, *arguments)
+            source, given = compiled(script), (1, self.address.prefix, *arguments)
+            call = ("EVALSHA", source.sha, *given)
             try:
-                return self._run(partial(self._exchange, [after, call] if after else [call]))
+                return self.exchange(*([after, call] if after else [call]))
             except redis.exceptions.NoScriptError:
-                return loadable([prefix], arguments)
+                # This loads it too. After a separate load, Redis might restart and forget it again.
+                return self.exchange(("EVAL", source.script, *given))
 
         return run
 
-    def _exchange(self, commands: list[tuple[Any, ...]]) -> Any:
-        """The last reply. A script's needs none of redis-py's client, which doubles its cost."""
-        packed = b"".join(map(hiredis.pack_command, commands))
+    def exchange(self, *commands: tuple[Any, ...]) -> Any:
+        """The last command's raw reply. This skips redis-py's client, which doubles the cost."""
+        return self._run(partial(self._exchange, commands))
+
+    def _exchange(self, commands: tuple[tuple[Any, ...], ...]) -> Any:
+        packed, unread = b"".join(map(hiredis.pack_command, commands)), len(commands)
         connection = self.connection_pool.get_connection()
         try:
             connection.send_packed_command([packed])
-            return [connection.read_response() for _ in commands][-1]
-        except BaseException:
-            connection.disconnect()  # A reply may be left unread.
+            while unread := unread - 1:
+                connection.read_response()
+            return connection.read_response()
+        except BaseException as error:
+            # Unless Redis has only refused the last command, a reply may be left unread.
+            if unread or not isinstance(error, redis.ResponseError):
+                connection.disconnect()
             raise
         finally:
             self.connection_pool.release(connection)

@@ -72,6 +72,8 @@ class Infer(BatchTask):
         return InferResult(task_id, app=self.app, **options)
 
     def after_return(self, status: str, result: Any, id: str, args: Any, *_: Any) -> None:
+        if getattr(self.request, "is_finished", False):
+            return
         # The rows are freed only after the outcome is stored: until then, a retry may need them.
         self.app.store.payloads.free(names_in(args[0] if args else None))
         super().after_return(status, result, id)

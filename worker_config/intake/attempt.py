@@ -59,7 +59,7 @@ class Attempt:
     def record(self) -> Record:
         # The first time, it has as a rule come with the message.
         taken_at, fields = self._properties.pop("record", None) or (0.0, None)
-        is_fresh = fields and time.monotonic() - taken_at < _FRESH_S
+        is_fresh = fields and self._store.now() - taken_at < _FRESH_S
         record = (is_fresh and Record.of(fields)) or self._store.records.get(self.id)
         if record is None:
             raise LostError(f"{self.id} was forgotten, or is gone from Redis.")

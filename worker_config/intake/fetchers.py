@@ -59,9 +59,9 @@ class Fetcher:
                 self._queues.give_back(each.lease)
             self._has_emptied = False
             return
-        for lease, encoded, record in taken:
+        for lease, encoded, record, moment in taken:
             message = envelopes.decode(encoded)
-            message["properties"]["record"] = record and (time.monotonic(), record)
+            message["properties"]["record"] = record and (moment, record)
             with self._room:
                 self._held.add(lease)
                 if message["headers"].get("eta"):
