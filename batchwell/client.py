@@ -114,15 +114,18 @@ class Client:
                         return sharing.outputs(member)
                     return await io.call(lambda: sharing.outputs(member))
             handle = Handle(self._app.backend, str(uuid4()))
-            with handle.expecting():
-                sent = await io.call(
-                    lambda: call.send(self._app, handle.id), undo=self._app.backend.discard
+            with handle.expecting() as waiter:
+                await io.call(
+                    lambda: call.send(self._app, handle.id, waiter), undo=self._app.backend.discard
                 )
+                sent = handle
                 outputs = member.learn(outputs_of(await handle.outcome(io, member.time_left)))
             return (outputs, await io.call(handle.timings)) if call.is_timed else outputs
         finally:
-            if unwanted := sharing.leave(member) or sent:
+            if unwanted := sharing.leave(member):
                 await io.tidy(lambda: self._app.backend.discard(unwanted))
+            elif sent:
+                await io.tidy(sent.discard)
 
     def submit(
         self,

@@ -1,14 +1,15 @@
 """A request's trip through Redis: few steps, each of which is safe to repeat."""
 
 import time
+from concurrent.futures import Future
 from types import SimpleNamespace
+from uuid import uuid4
 
 import pytest
 import redis
 from harness import until
 
 from batchwell import CancelledError, OverloadedError, RedisUnavailableError
-from batchwell.results.handle import Handle
 from batchwell.store.queues import PIECES, list_of
 from batchwell.store.records import Record
 from batchwell.submit.sharing import Call
@@ -17,16 +18,36 @@ from worker_config.intake.attempt import Attempt
 from worker_config.intake.fetchers import Fetcher
 
 
-def test_a_request_is_told_of_its_result_without_asking_for_it(site):
-    site.worker()
-    store, handle = site.client._app.store, Handle(site.client._app.backend, "early")
-    site.client.infer([1])  # The caller subscribes.
-    with handle.expecting():
-        Call([7], None, None, None, False, None).send(site.client._app, "early")
-        until(lambda: not store.notifier.waiter(b"celery-task-meta-early"))
-        assert not site.redis.exists("batchwell:leased")
-        site.redis.flushall()
-        assert handle.get(30)[0]["row"] == 7
+@pytest.fixture
+def calling(shared):
+    """A client that has subscribed, and has seen that the workers notify a record's waiter."""
+    for _ in range(2):
+        shared.client.infer([1])
+    return shared
+
+
+@pytest.mark.parametrize(
+    ("rows", "status"),
+    [([7], "SUCCESS"), ([7] * 20, "SUCCESS"), (["raise"], "FAILURE")],
+    ids=["a request", "a job", "an error"],
+)
+def test_a_sender_is_told_of_the_outcome_without_asking_for_it(calling, rows, status):
+    app, id, told = calling.client._app, str(uuid4()), Future()
+    waiter = app.store.notifier.expect(app.backend.get_key_for_task(id), told)
+    Call(rows, "probe", None, None, False, None).send(app, id, waiter)
+    assert app.backend.decode(told.result(30))["status"] == status
+    app.backend.forget(id)
+
+
+def test_a_call_costs_redis_under_30_commands_and_leaves_nothing(calling):
+    def commands():
+        before = calling.redis.info("stats")["total_commands_processed"]
+        assert calling.client.infer([7], queue="gpu0") == [7]
+        return calling.redis.info("stats")["total_commands_processed"] - before - 1
+
+    keys = calling.keys()
+    until(lambda: commands() < 30, 10)  # The workers' own commands fall among some calls'.
+    assert set(calling.keys()) <= set(keys)
 
 
 @pytest.fixture

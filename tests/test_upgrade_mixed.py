@@ -6,6 +6,7 @@ from release import caller_on, extract, raised, start_workers
 from stored_work import NEGATIVE, TOO_LARGE, install
 
 from batchwell import InputError
+from batchwell.results.handle import Handle
 
 # The release's worker is on gpu0, and today's is on gpu1.
 CONFIG = """
@@ -105,6 +106,13 @@ def test_a_pipeline_renumbers_the_row_that_the_other_worker_fails(caller, first,
 def test_a_pipelines_job_raises_with_the_row_in_the_callers_batch(caller, first, second):
     got = caller.infer([5] * 18 + [0], f"from_{first}", {first: {"plus": -1}})
     assert got == raised("PredictorError", step_failed(first, second, 18, NEGATIVE))
+
+
+def test_a_caller_asks_for_its_result_while_an_old_worker_would_not_notify_it(site):
+    app = site.client._app
+    app.store.cluster()
+    with Handle(app.backend, "id").expecting() as waiter:
+        assert waiter is None
 
 
 def test_a_row_that_cannot_be_sent_is_named_while_an_old_worker_is_up(site):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from batchwell.errors import (
     CancelledError,
     DeadlineError,
     LostError,
+    RedisUnavailableError,
     ResultTimeoutError,
     UnknownIdError,
 )
@@ -28,6 +29,7 @@ from batchwell.results.outcomes import (
 )
 from batchwell.results.waiter import BLOCKING, IO, Deadline, block, wait
 from batchwell.store import names
+from batchwell.store.notifications import Waiter
 from batchwell.store.records import Order, Progress, Record
 from batchwell.timings import Timings
 
@@ -44,11 +46,22 @@ class Handle:
         self._searched = time.monotonic()
         self._missed: Order | None = None
         self._idle_listeners: list[Listener] = []
+        self._own_listener: Listener | None = None
 
-    def expecting(self) -> AbstractContextManager[None]:
+    def expecting(self) -> AbstractContextManager[Waiter | None]:
         """Enter it before the work is sent, and its first wait saves a round trip."""
-        self._idle_listeners.append(listener := Listener(self.backend, self.id))
-        return listener.expecting()
+        self._own_listener = Listener(self.backend, self.id)
+        self._idle_listeners.append(self._own_listener)
+        return self._own_listener.expecting()
+
+    def discard(self) -> None:
+        """Delete what `expecting` has waited for. If Redis is out of reach, that expires."""
+        backend, store = self.backend, self.backend.store
+        with suppress(RedisUnavailableError):
+            if self._own_listener and self._own_listener.is_inline and not store.separate_results:
+                store.records.delete_inline(self.id, backend.get_key_for_task(self.id))
+            else:
+                backend.forget(self.id)
 
     def get(self, timeout: float | None, check: _Check = None) -> Any:
         """The outputs, or the error raised."""

@@ -8,8 +8,8 @@ from batchwell.data.wire import Parcel
 from batchwell.errors import BatchwellError
 from batchwell.results.outcomes import Backend, Meta, is_final
 from batchwell.results.waiter import Deadline, Pause
-from batchwell.store.notifications import Notification
-from batchwell.store.payloads import Download
+from batchwell.store.notifications import Notification, Waiter
+from batchwell.store.payloads import Download, names_in
 from batchwell.store.records import Order
 
 _POLL_EVERY_S, _DOWNLOAD_EVERY_S = 1.0, 0.1
@@ -25,16 +25,20 @@ class Listener:
         self._download: Download | None = None
         self._may_be_a_job = True
         self._early: Notification | None = None
+        self.is_inline = False
+        """Whether it has found a result that holds its outputs, as only a request's does."""
 
     @contextmanager
-    def expecting(self) -> Iterator[None]:
-        """Around the sending and the wait. The sender's script then asks for the notification."""
+    def expecting(self) -> Iterator[Waiter | None]:
+        """Around the sending and the wait. Send the work with the waiter that it yields."""
         store, early = self._backend.store, Notification()
-        if not store.separate_results:
-            self._early = early
-            store.notifier.expect(self._key, early)
+        workers = store.view.last_seen.workers
+        if store.separate_results or not (workers and all(w.notifies_sender for w in workers)):
+            yield None
+            return
+        self._early = early
         try:
-            yield
+            yield store.notifier.expect(self._key, early)
         finally:
             store.notifier.unwatch(self._key, early)
 
@@ -90,6 +94,7 @@ class Listener:
             self._has_state = meta is not None
             return None
         begun, result = self._download, meta["result"]
+        self.is_inline = isinstance(result, Parcel) and not names_in(result)
         # The parts differ if the id was forgotten and sent again while this waited.
         if begun and isinstance(result, Parcel) and begun.is_start_of(result):
             meta["result"] = self._store.payloads.open(result, begun)

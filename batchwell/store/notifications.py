@@ -11,7 +11,7 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from redis import RedisError
@@ -31,13 +31,18 @@ local function add_waiter(result, channel)
     redis.call('EXPIRE', waiters, 60)
 end
 
-local function store_and_notify(result, value, ttl)
+local function notify(channel, result, value)
+    local carries = #value <= 65536 and string.sub(channel, -1) == '+'
+    redis.call('PUBLISH', channel, carries and result .. '\\0' .. value or result)
+end
+
+-- `sender` is the channel of a `Waiter`. No stock Celery backend listens for such a result.
+local function store_and_notify(result, value, ttl, sender)
     local ALL, waiters = 1000000, key('batchwell:waiters:' .. result)
     redis.call('SET', result, value, 'EX', ttl)
-    redis.call('PUBLISH', result, value)  -- where a stock Celery backend listens
+    if sender then notify(sender, result, value) else redis.call('PUBLISH', result, value) end
     for _, channel in ipairs(redis.call('SPOP', waiters, ALL)) do
-        local carries = #value <= 65536 and string.sub(channel, -1) == '+'
-        redis.call('PUBLISH', channel, carries and result .. '\\0' .. value or result)
+        if channel ~= sender then notify(channel, result, value) end
     end
 end
 """
@@ -55,6 +60,13 @@ end
 return value
 """
 )
+
+
+class Waiter(NamedTuple):
+    """A sender that keeps the id to itself, waits for the result, and then deletes it."""
+
+    result_key: bytes
+    channel: str
 
 
 class Notifier:
@@ -76,18 +88,15 @@ class Notifier:
         self.expect(key, notification)
         return self._lua(_GET_OR_WAIT, key, self._channel, "again" if again else "")
 
-    def waiter(self, key: bytes) -> tuple[bytes, str] | None:
-        """For the script that sends the work, if someone here already expects its result."""
-        return (key, self._channel) if key in self._waiting else None
-
-    def expect(self, key: bytes, notification: Notification) -> None:
-        """As `watch`, without telling Redis."""
+    def expect(self, key: bytes, notification: Notification) -> Waiter:
+        """As `watch`, but it leaves telling Redis to the script that sends the work."""
         with self._lock:
             self._waiting.setdefault(key, set()).add(notification)
             self._listen_until = time.monotonic() + _IDLE_S
             if self._listener is None:
                 self._listener = Periodic("listen for results", self._listen)
                 self._listener.start()
+        return Waiter(key, self._channel)
 
     def unwatch(self, key: bytes, notification: Notification) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ batchwell:record:<id>    hash    expires after the retention time, counted from 
     timings      JSON    the `Timings`, after a success
     spare        JSON    a copy of a job's gather message, for the list named by spare_list
     gatherer     text    the delivery tag of the one gather message that counts
+    waiter       text    the channel of a sender that waits, to notify of the key in `result`
     pin:<model>, streamed, digest    see `pins` and `streams`
 batchwell:jobs           set     the ids of jobs that have not ended; expires with the newest
 
@@ -47,7 +48,8 @@ LUA = (
 local record, jobs = key('batchwell:record:' .. ARGV[1]), key('batchwell:jobs')
 
 -- The fields that most scripts ask about are read together, and again only after a `set`.
-local USUAL, known = {'label', 'order', 'replaces', 'sent', 'end', 'spare', 'gatherer'}, nil
+local USUAL = {'label', 'order', 'replaces', 'sent', 'end', 'spare', 'gatherer', 'waiter'}
+local known
 local function get(field)
     if not known then
         known = {}
@@ -83,9 +85,7 @@ end
 )
 
 # A record is replaced only by the worker that plans it, and only until that has queued the work.
-_OPEN = (
-    notifications.LUA
-    + """
+_OPEN = """
 local order, label, ttl, replaces = ARGV[2], ARGV[3], ARGV[4], ARGV[5]
 if get('label') == label then return 'ours' end
 local is_unplanned = get('label') == replaces or not get('sent')
@@ -93,7 +93,8 @@ if get('label') and (replaces == '' or get('end') or not is_unplanned) then retu
 local list, message, seconds, is_job = ARGV[6], ARGV[7], tonumber(ARGV[8]), ARGV[9] == '1'
 if length_of(ARGV[10]) >= tonumber(ARGV[11]) then return 'crowded' end
 local last = get('label') and spare()
-set('order', order, 'label', label, 'sent', 1)
+local waiter = ARGV[12] ~= '' and {'result', ARGV[12], 'waiter', ARGV[13]} or {}
+set('order', order, 'label', label, 'sent', 1, unpack(waiter))
 if replaces ~= '' then set('replaces', replaces) end
 redis.call('EXPIRE', record, ttl)
 if last then release(last) end
@@ -108,11 +109,9 @@ elseif seconds > 0 then
 else
     put(list, message)
 end
-if ARGV[12] ~= '' then add_waiter(ARGV[12], ARGV[13]) end
 if ARGV[14] then redis.pcall('PUBLISH', ARGV[14], ARGV[15]) end
 return 'ours'
 """
-)
 
 _COMMIT = """
 local label, list, seconds = ARGV[2], ARGV[3], tonumber(ARGV[4])
@@ -137,7 +136,9 @@ if redis.call('HINCRBY', record, 'done', rows) == tonumber(all_rows) then hold_s
 return true
 """
 
-_END = """
+_END = (
+    notifications.LUA
+    + """
 local lease, outcome, ttl = ARGV[2], ARGV[3], ARGV[4]
 if not get('label') or not holds(lease) then return false end
 even_if_full()
@@ -149,9 +150,11 @@ if not get('end') then
     give_back(get('label') .. ':later')
     redis.call('UNLINK', key(BACKLOG .. get('label')))
     queue_spare()
+    if get('waiter') then add_waiter(get('result'), get('waiter')) end  -- Celery stores it next.
 end
 return get('end')
 """
+)
 
 _FINISH = (
     notifications.LUA
@@ -161,9 +164,10 @@ if get('end') then return get('timings') == timings end  -- This call again, its
 local is_current = string.match(lease, '^[^:]*') == get('label')
 if not is_current or redis.call('ZREM', leases, lease) == 0 then return false end
 redis.call('HDEL', leased, lease)
+local waiter = get('waiter')
 set('end', 'null', 'timings', timings)
 redis.call('EXPIRE', record, ttl)
-store_and_notify(result, value, ttl)
+store_and_notify(result, value, ttl, waiter)
 if ARGV[7] then redis.call('UNLINK', key('batchwell:payload:' .. ARGV[7])) end
 return true
 """
@@ -317,13 +321,10 @@ class Records:
         *,
         ttl: int,
         max_waiting: int,
-        waiter: tuple[bytes, str] | None = None,
+        waiter: notifications.Waiter | None = None,
         event: tuple[str, ...] = (),
     ) -> Literal["ours", "taken", "crowded"]:
-        """Write the record, queue a request's message, and publish its event, in one step.
-
-        `waiter` is the result's key, and the channel to notify of it.
-        """
+        """Write the record, queue a request's message, and publish its event, in one step."""
         record = (id, _encode(order), order.label, ttl, order.replaces or "")
         is_job = int(order.chunks > 0)
         room, told = (order.sent_to, max_waiting), (*(waiter or ("", "")), *event)
@@ -415,6 +416,10 @@ class Records:
         """Also deletes a job's payloads, a stream's pieces, and a result on this server."""
         result, order = self._lua(_DELETE, id, result_key)
         return Deleted(result, None if result or not order else _ORDER.load(order))
+
+    def delete_inline(self, id: str, result_key: bytes) -> None:
+        """As `delete`, for a request that has succeeded and whose result holds its outputs."""
+        self._server.exchange(("UNLINK", self._key(id), result_key))
 
     def _key(self, id: str) -> str:
         return self._server.key(f"batchwell:record:{id}")

@@ -132,6 +132,8 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     simulated: bool = False
     takes_failed_rows: bool = False
     """Whether it reads a batch in which a `Failure` stands for a row that could not be sent."""
+    notifies_sender: bool = False
+    """Whether it notifies the `waiter` that a record names."""
     apart: list[str] = []
     """The models whose requests should wait on queues of their own, and not on `queue`."""
 

@@ -14,6 +14,7 @@ from batchwell.data import batches, unsendable
 from batchwell.data.work import WorkKind
 from batchwell.errors import InputError
 from batchwell.store import names
+from batchwell.store.notifications import Waiter
 from batchwell.store.records import Order
 from batchwell.submit import admission, routing
 from batchwell.submit.sending import Sending
@@ -36,6 +37,7 @@ def send(
     replaces: str | None = None,
     is_stream: bool = False,
     split: Split | None = None,
+    waiter: Waiter | None = None,
     **options: Any,
 ) -> str:
     """Send a batch and return its id. `options` are Celery's, such as a chain to go on with.
@@ -65,7 +67,7 @@ def send(
     id, after_s = task_id or str(uuid4()), _seconds(countdown or eta or 0)
     order, chunk_rows = routing.route(cluster, order, batch, split)
 
-    sending = Sending(app, cluster, id, params, after_s, options)
+    sending = Sending(app, cluster, id, params, after_s, options, waiter)
     is_lenient = order.partial and all(worker.takes_failed_rows for worker in cluster.workers)
     if chunk_rows:
         chunks = (

@@ -14,6 +14,7 @@ from batchwell.data.work import WorkKind
 from batchwell.errors import BatchwellError, LostError, RedisUnavailableError
 from batchwell.store import names, queues
 from batchwell.store.cluster import Cluster
+from batchwell.store.notifications import Waiter
 from batchwell.store.payloads import INLINE_BYTES, names_in
 from batchwell.store.records import Order, Posting, spare_lease
 from batchwell.submit import admission
@@ -33,9 +34,10 @@ class Sending:
         params: dict[str, Any],
         after_s: float,
         options: dict[str, Any],
+        waiter: Waiter | None = None,
     ) -> None:
         self._app, self._store, self._cluster, self._terms = app, app.store, cluster, cluster.terms
-        self._id, self._params, self._options = id, params, options
+        self._id, self._params, self._options, self._waiter = id, params, options, waiter
         self._after_s, self._priority = after_s, options.get("priority")
         self._ttl = self._terms.retention_s + max(int(after_s), 0)
         self._lease_s = self._terms.lease_s * _SENDERS_LEASES
@@ -93,14 +95,13 @@ class Sending:
             self._app.send_task(signature.task, signature.args, signature.kwargs, **options)
         posting = Posting(queues.list_of(options["queue"], self._priority), messages[0], after_s)
         most = 2**31 if order.replaces else self._terms.max_waiting
-        waiter = self._store.notifier.waiter(self._app.backend.get_key_for_task(self._id))
         answer = self._store.records.open(
             self._id,
             order,
             posting,
             ttl=self._ttl,
             max_waiting=most,
-            waiter=None if self._store.separate_results else waiter,
+            waiter=self._waiter,
             event=outbox.event or (),
         )
         if answer == "crowded":

@@ -29,6 +29,7 @@ from batchwell.errors import (
 )
 from batchwell.partial import PartialResult
 from batchwell.results.handle import Handle
+from batchwell.store.notifications import Waiter
 from batchwell.store.payloads import INLINE_BYTES
 from batchwell.submit import admission, dispatch
 
@@ -50,9 +51,9 @@ class Call(NamedTuple):
     timeout: float | None
     is_timed: bool = False
 
-    def send(self, app: App, id: str) -> str:
+    def send(self, app: App, id: str, waiter: Waiter | None) -> str:
         work = self.batch, self.model, self.params, self.partial
-        return dispatch.send(app, *work, task_id=id, queue=self.queue)
+        return dispatch.send(app, *work, task_id=id, queue=self.queue, waiter=waiter)
 
 
 class SendAlone(Exception):
@@ -189,8 +190,8 @@ class Sharing:
     def _ask(self, message: _Message, members: list[Member]) -> PartialResult:
         call, batch = members[0].call, batches.join([member.call.batch for member in members])
         handle = Handle(self._app.backend, str(uuid4()))
-        with handle.expecting():
-            call._replace(batch=batch, partial=True).send(self._app, handle.id)
+        with handle.expecting() as waiter:
+            call._replace(batch=batch, partial=True).send(self._app, handle.id, waiter)
             return self._await(handle, message, call)
 
     def _await(self, handle: Handle, message: _Message, call: Call) -> PartialResult:
@@ -208,7 +209,7 @@ class Sharing:
         finally:
             # Or else the last caller to leave discards it.
             if is_ours_to_discard or message.members:
-                self._app.backend.discard(handle.id)
+                handle.discard()
 
 
 def _snapshot(call: Call) -> tuple[Hashable, Call] | None:

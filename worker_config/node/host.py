@@ -178,6 +178,7 @@ class Host:
             reload_errors=self.reload_errors,
             memory=self._gauge.read(),
             takes_failed_rows=True,
+            notifies_sender=True,
             apart=self.apart,
         )
 
