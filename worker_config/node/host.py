@@ -95,8 +95,11 @@ class Host:
 
     def open_queues(self, queues: Iterable[str]) -> list[str]:
         """Which of these queues to read now. While a model restarts, other workers serve it."""
+        queues, never_closed = list(queues), {self.queue, names.INBOX}
+        if never_closed.issuperset(queues):  # It is asked twice for each request.
+            return queues
         loading = [name for name, each in self.runners.items() if not each.status.is_ready]
-        closed = set(names.worker_queues(self.queue, loading)) - {self.queue, names.INBOX}
+        closed = set(names.worker_queues(self.queue, loading)) - never_closed
         return [queue for queue in queues if queue not in closed]
 
     def admit(self, kind: WorkKind | None) -> None:
