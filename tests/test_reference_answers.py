@@ -290,6 +290,8 @@ def test_a_long_prompt_does_not_change_its_neighbours_frequencies(tmp_path):
     folder = tiny.save(tmp_path, "llama", CAUSAL, _with_no_stray_bytes, rope_parameters=rope)
     ours = load("generate", folder, options={"max_new_tokens": 8})
     assert ours(TEXTS) == _streamed(ours, TEXTS) == ours.alone(TEXTS)
+    embed = load("embed", folder)
+    np.testing.assert_allclose(embed(TEXTS), embed.alone(TEXTS), atol=1e-4)
 
 
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "encoder_repetition_penalty"])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from batchwell.data.work import Lane
-from batchwell.kinds.accel import attention, flattened, linears, transfers
+from batchwell.kinds.accel import attention, flattened, linears, rotary, transfers
 from batchwell.kinds.accel.graphs import Forward, Graphs
 from batchwell.kinds.accel.packed import Packed
 from batchwell.kinds.accel.unpadded import ARCHITECTURES, Unpadded
@@ -182,8 +182,9 @@ class Encoder(Tuned[P]):
         }
         if self._takes_types:
             inputs["token_type_ids"] = packed.pad(packed.types, 0)
-        runs = None if self._may_pad else packed.runs()
-        if self._may_pad and self._is_by_row and model.config.is_encoder_decoder:
+        steady = rotary.steady_length(model.config) or packed.longest
+        runs = None if self._may_pad and packed.longest <= steady else packed.runs()
+        if runs is None and self._is_by_row and model.config.is_encoder_decoder:
             # BART's and T5's classifiers refuse rows that differ in their number of end tokens.
             ends = (inputs["input_ids"] == model.config.eos_token_id).sum(1).tolist()
             runs = [(len(list(rows)), packed.longest) for _, rows in groupby(ends)]
