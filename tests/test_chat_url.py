@@ -215,6 +215,7 @@ TREE = {"type": "array", "items": {"anyOf": [{"$ref": "#"}, {"$ref": "#/$defs/le
         ({"schema": PAIR}, {"a": 1, "enum": 2}, {"a": 1}, {"a": 1, "enum": 2}, True),
         ({"schema": PAIR | {"required": []}}, {}, {"a": "1"}, {}, False),
         ({"schema": NUMBER | {"not": {"const": 1}}}, {"answer": 2}, {"answer": 1}, 2, False),
+        ({"schema": NUMBER | {"x": {"properties": [], "$ref": 3}}}, {"answer": 2}, {}, 2, False),
         (
             {"schema": TREE | {"$defs": {"leaf": NUMBER}}},
             *({"answer": [1, [2]]}, {"answer": [{"answer": []}]}, [1, [2]], True),

@@ -22,6 +22,13 @@ _STRICT_KEYWORDS = {
 _Schema = dict[str, Any]
 
 
+class _Shape(msgspec.Struct, rename={"ref": "$ref"}):
+    ref: str = ""
+    type: str | list[str] = ""
+    properties: dict[str, Any] = {}
+    required: list[str] | bool = False
+
+
 class ResponseFormat(NamedTuple):
     field: dict[str, Any]
     is_wrapped: bool
@@ -92,8 +99,12 @@ def each_schema(node: Any, change: Callable[[_Schema], _Schema]) -> Any:
         return node
     copy = dict(node)
     for key, value in node.items():
-        if key in _NAMED:
+        if key in _NAMED and isinstance(value, dict):
             copy[key] = {name: each_schema(each, change) for name, each in value.items()}
         elif key not in _DATA:
             copy[key] = each_schema(value, change)
+    try:
+        msgspec.convert(copy, _Shape)
+    except msgspec.ValidationError:  # Under a keyword of the user's own, anything is allowed.
+        return copy
     return change(copy)
