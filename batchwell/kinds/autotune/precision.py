@@ -45,9 +45,14 @@ def fast_precisions(device: torch.device) -> list[str]:
         major, _ = torch.cuda.get_device_capability(device)
         return ["bf16", "fp16"] if major >= 8 else ["fp16"] if major == 7 else []
     # Without these instructions a processor emulates 16 bits, more slowly than it runs 32.
-    has = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
     needs = {"bf16": ("avx512_bf16", "amx_bf16"), "fp16": ("avx512_fp16", "amx_fp16")}
-    return [name for name, flags in needs.items() if any(has.get(flag) for flag in flags)]
+    return [name for name, flags in needs.items() if processor_has(*flags)]
+
+
+def processor_has(*instructions: str) -> bool:
+    """Whether it has any of them. Older releases of torch cannot tell."""
+    has = torch.cpu.get_capabilities() if hasattr(torch.cpu, "get_capabilities") else {}
+    return any(map(has.get, instructions))
 
 
 def copy_at(model: Any, precision: str, device: torch.device) -> Any:

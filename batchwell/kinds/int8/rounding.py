@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from batchwell.kinds.accel.linears import Dense, Layer
+from batchwell.kinds.autotune.precision import processor_has
 
 ZERO, LEVELS = 128, 127
 TINY = 1e-12
@@ -56,8 +57,7 @@ def rounded(dense: Dense, seen: Tensor) -> Rounded:
 
 def most_weight() -> int:
     """Without VNNI, pairs of products are summed in 16 bits, which full-sized weights overflow."""
-    has = torch.cpu.get_capabilities()
-    return 127 if has.get("avx512_vnni") or has.get("avx_vnni") else 63
+    return 127 if processor_has("avx512_vnni", "avx_vnni") else 63
 
 
 def onednn(layer: Rounded) -> Layer:

@@ -7,7 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import torch
+from batchwell.kinds.autotune.precision import processor_has
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.c"))
 # Without -fno-strict-aliasing a multiply could not read floats and codes alike, as 32-bit words.
@@ -16,7 +16,7 @@ _TARGET = "-march=native"
 
 
 def can_compile() -> bool:
-    return bool(torch.cpu.get_capabilities().get("avx2") and shutil.which("gcc"))
+    return processor_has("avx2") and bool(shutil.which("gcc"))
 
 
 @cache
