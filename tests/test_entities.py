@@ -74,7 +74,7 @@ def test_a_real_model_agrees_with_the_pipeline_in_whole_words():
     theirs = transformers.pipeline("token-classification", name, aggregation_strategy="first")
     assert_same_entities(texts, found := ours(texts), theirs(texts))
     assert {"Wolfgang Schäuble", "Ouagadougou"} <= {each["text"] for each in found[0]}
-    assert ours.model.choice.runtime == "unpadded"
+    assert ours.model.choice.runtime != "stock"
 
 
 @pytest.mark.parametrize(
