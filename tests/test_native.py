@@ -11,6 +11,7 @@ from loaded import Loaded
 from batchwell.kinds.accel import attention
 from batchwell.kinds.accel.linears import Dense
 from batchwell.kinds.accel.packed import Packed
+from batchwell.kinds.autotune.precision import HOST
 from batchwell.kinds.int8 import rounding
 from batchwell.kinds.native import layers, library
 
@@ -27,7 +28,7 @@ def processor(request):
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "haswell":
             patch.setattr(library, "_TARGET", "-march=haswell")
-            patch.setattr(layers, "kernels", cache(library.kernels.__wrapped__))
+            patch.setattr(library, "_compiled", cache(library._compiled.__wrapped__))
             patch.setattr(rounding, "most_weight", lambda: 63)
         yield request.param
 
@@ -68,7 +69,7 @@ def test_a_dense_layer_and_what_follows_it(processor, threads, inputs, is_rounde
 @pytest.mark.parametrize(("heads", "size"), [(3, 32), (2, 26), (1, 64)])
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_attention_keeps_rows_apart(processor, threads, heads, size, has_bias):
-    packed = Packed([[0] * n for n in (70, 17, 16, 16, 9, 8, 1)], torch.device("cpu"))
+    packed = Packed([[0] * n for n in (70, 17, 16, 16, 9, 8, 1)], HOST)
     projected = torch.randn(len(packed.ids), 3, heads, size)
     projected[::5, 0] *= 40  # Scores so far apart that their exponentials would overflow.
     bias = torch.randn(1, heads, 70, 70) if has_bias else None
@@ -76,10 +77,23 @@ def test_attention_keeps_rows_apart(processor, threads, heads, size, has_bias):
     torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
 
 
-def test_what_is_not_a_number_is_not_hidden(processor):
-    tokens = torch.randn(3, 64)
+def test_a_row_too_long_for_the_stack_does_not_change_its_neighbours(processor, monkeypatch):
+    monkeypatch.setattr(layers, "_MOST_KEY_FLOATS", 20 * 32)
+    packed, short = (Packed([[0] * n for n in ns], HOST) for ns in ((20, 0, 30, 21), (20,)))
+    projected, bias = torch.randn(71, 3, 2, 32), torch.randn(1, 2, 30, 30)
+    found = layers.attend(projected, packed, bias)
+    torch.testing.assert_close(found, attention.by_runs(projected, packed, bias), atol=1e-5, rtol=0)
+    alone = layers.attend(projected[:20], short, bias[..., :20, :20].contiguous())
+    assert torch.equal(found[:20], alone)
+
+
+@pytest.mark.parametrize("is_rounded", [False, True])
+def test_what_is_not_a_number_is_not_hidden(processor, is_rounded):
+    tokens, dense = torch.randn(3, 192), Dense(torch.randn(64, 192), torch.zeros(64))
+    if is_rounded:
+        dense = rounding.rounded(dense, tokens)
     tokens[1, 5] = torch.nan
-    found = layers._Layer(Dense(torch.randn(64, 64), torch.zeros(64)), has_gelu=True)(tokens)
+    found = layers._Layer(dense, has_gelu=True)(tokens)
     assert found.isnan().all(1).tolist() == found.isnan().any(1).tolist() == [False, True, False]
 
 
@@ -114,9 +128,20 @@ def test_a_model_gives_the_answers_of_one_that_has_no_gcc(
     np.testing.assert_allclose(found, plain(TEXTS, **params), atol=1e-5)
 
 
-def test_a_gcc_that_fails_is_named_and_passed_over(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(library, "_TARGET", "-march=unheard-of")
-    monkeypatch.setattr(layers, "kernels", library.kernels.__wrapped__)
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [
+        ("echo unheard-of >&2; exit 1", "gcc failed: unheard-of"),
+        ("exec sleep 5", "gcc did not finish"),
+        ("true", "set TMPDIR"),  # As under noexec, the library cannot be loaded.
+    ],
+)
+def test_a_gcc_that_fails_is_named_and_passed_over(tmp_path, monkeypatch, caplog, script, message):
+    (tmp_path / "gcc").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "gcc").chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setattr(library, "_LONGEST_S", 0.2 if "sleep" in script else 60)
+    monkeypatch.setattr(library, "_compiled", cache(library._compiled.__wrapped__))
     model = Loaded("embed", tiny.save(tmp_path, "bert", "AutoModel", **SHAPES), precision="fp32")
     assert model.model.choice.runtime == "unpadded"
-    assert "Passed over native at fp32: gcc failed" in caplog.text and "unheard-of" in caplog.text
+    assert "Passed over native at fp32" in caplog.text and message in caplog.text

@@ -57,19 +57,21 @@ static void attend_head(
 }
 
 // `projected` is (tokens, 3, heads, size), and `bias` is NULL or (heads, longest, longest).
+// It leaves out the rows of more than `most_tokens`.
 void attend(
     const float *projected, const int32_t *offsets, const float *bias, float *attended, int rows,
-    int heads, int size, int longest, int threads
+    int heads, int size, int longest, int most_tokens, int threads
 ) {
     size_t width = heads * size;
 #pragma omp parallel for collapse(2) schedule(static, 1) num_threads(threads)
     for (int row = 0; row < rows; row++)
         for (size_t head = 0; head < (size_t)heads; head++) {
             size_t start = offsets[row] * width;
+            int length = offsets[row + 1] - offsets[row];
+            if (!length || length > most_tokens) continue;
             attend_head(
                 projected + 3 * start + head * size, bias ? bias + head * longest * longest : NULL,
-                attended + start + head * size, offsets[row + 1] - offsets[row], width, size,
-                longest
+                attended + start + head * size, length, width, size, longest
             );
         }
 }

@@ -48,8 +48,8 @@ static float encode(const Layer *layer, const floats *token, bytes *codes) {
             floats first = even[at], second = even[at + gap];
             even[at] = first + second, even[at + gap] = first - second;
         }
-    for (int at = 0; at < count; at++) most = larger(most, magnitude(even[at]));
-    float step = largest(most) / 127, inverse = 1 / step;
+    for (int at = 0; at < count; at++) most = larger_magnitude(most, even[at]);
+    float step = largest_magnitude(most) / 127, inverse = 1 / step;
     for (int at = 0; at < count; at++)
         codes[at] = __builtin_convertvector(nearest(even[at] * inverse) + 128, bytes);
     return step;

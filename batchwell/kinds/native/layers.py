@@ -1,6 +1,7 @@
 """Hands an encoder's blocks to the kernels, which check nothing: the shapes are checked here."""
 
 from ctypes import Structure, byref, c_float, c_int, c_void_p
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -30,13 +31,16 @@ def compiled(outline: Unpadded) -> Unpadded:
 
 def attend(projected: Tensor, packed: Packed, bias: Tensor | None = None) -> Tensor:
     tokens, _, heads, size = projected.shape
-    if packed.longest * size > _MOST_KEY_FLOATS:
-        return attention.by_runs(projected, packed, bias)
-    attended = torch.empty(tokens, heads * size)
+    attended, most_tokens = torch.empty(tokens, heads * size), _MOST_KEY_FLOATS // size
     kernels().attend(
         *map(_address, (projected, packed.offsets, bias, attended)),
-        *(len(packed.lengths), heads, size, packed.longest, torch.get_num_threads()),
+        *(len(packed.lengths), heads, size, packed.longest, most_tokens, torch.get_num_threads()),
     )
+    # Only the long rows go to torch, which rounds otherwise, or they would change their neighbours.
+    for length, end in zip(packed.lengths, accumulate(packed.lengths), strict=True):
+        if length > most_tokens:
+            own, alone = slice(end - length, end), Packed([range(length)], projected.device)
+            attended[own] = attention.by_runs(projected[own], alone, bias)
     return attended
 
 

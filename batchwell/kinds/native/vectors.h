@@ -27,6 +27,11 @@ INLINE floats larger(floats first, floats second) { return X86(max_ps)(first, se
 
 INLINE floats magnitude(floats x) { return (floats)((ints)x & INT32_MAX); }
 
+// Magnitudes have the order of their bits, in which a NaN is the largest, so none is lost.
+INLINE floats larger_magnitude(floats first, floats second) {
+    return (floats)X86(max_epi32)((raw)magnitude(first), (raw)magnitude(second));
+}
+
 INLINE ints nearest(floats x) { return (ints)X86(cvtps_epi32)(x); }
 
 INLINE floats as_floats(ints x) { return __builtin_convertvector(x, floats); }
@@ -45,8 +50,8 @@ INLINE float total(floats x) {
     return x[0];
 }
 
-INLINE float largest(floats x) {
-    UNROLLED for (int bit = 1; bit < LANES; bit *= 2) x = larger(x, swapped(x, bit));
+INLINE float largest_magnitude(floats x) {
+    UNROLLED for (int bit = 1; bit < LANES; bit *= 2) x = larger_magnitude(x, swapped(x, bit));
     return x[0];
 }
 
