@@ -147,6 +147,12 @@ def test_auto_takes_int8_only_with_a_calibration_and_through_the_gate(folder, mo
     assert (chosen(precision="int8"), chosen(calibration="built-in")) == ("int8", "fp32")
 
 
+def test_it_is_calibrated_with_the_prefix_that_callers_get(folder):
+    embedder = Loaded("embed", folder, precision="fp32", options={"prefix": "query: "})
+    plain = Loaded("embed", folder, precision="fp32").model.predictor
+    assert embedder.model.predictor._sample_rows(["us"]) == plain.prepare(["query: us"])
+
+
 def test_the_gate_has_several_hundred_probes_and_no_calibrated_line(monkeypatch):
     monkeypatch.undo()
     texts = samples.read(None, None)
@@ -162,8 +168,16 @@ def test_a_job_cannot_resume_with_another_int8_or_another_sample(folder, tmp_pat
     assert len({Loaded("embed", folder, **each).model.revision for each in settings}) == 3
 
 
+def test_a_large_sample_is_thinned_evenly_and_its_lines_are_trimmed(tmp_path):
+    lines = [" " * 5000 + "padded " * 1000, *(f"line {n}" for n in range(1, 3000))]
+    (tmp_path / "own.txt").write_text("\r\n\r\n".join(lines), "utf-8-sig")
+    found = {text for texts in samples.read("own.txt", tmp_path) for text in texts}
+    assert found & set(lines) == set(lines[10::10]) and ("padded " * 1000)[:4000] in found
+
+
 @pytest.mark.parametrize(
-    ("content", "message"), [(None, "No such file"), (b" \n", "is empty"), (b"\xff", "utf-8")]
+    ("content", "message"),
+    [(None, "No such file"), (b" \n", "is empty"), ("a".encode("utf-16"), "saved as UTF-8")],
 )
 def test_a_bad_sample_is_named(tmp_path, content, message):
     if content:

@@ -94,6 +94,9 @@ class Embedder(Encoder[EmbedParams]):
             more["token_count"] = np.fromiter(map(len, batch), np.int64)
         return {"vector": vectors, **more} if more else vectors
 
+    def _sample_rows(self, texts: list[str]) -> list[Tokens]:
+        return self.prepare(texts)
+
     def _prefix(self, asked: EmbedParams) -> str:
         prompts, default = self._modules.transformer.prompts, self._modules.transformer.prompt
         if asked.prompt is not None and asked.prompt not in prompts:

@@ -2,8 +2,9 @@
 
 import hashlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.resources import files
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,13 +43,22 @@ def read(calibration: str | None, base: Path) -> Samples:
 
 
 def _own(path: Path) -> list[str]:
+    """Evenly spaced lines. The file may be a whole corpus, so it is read twice and never held."""
     try:
-        lines = [line for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
-    except (OSError, UnicodeDecodeError) as error:
+        step = -(-sum(1 for _ in _lines(path)) // _MOST_OWN_LINES)
+        lines = list(islice(_lines(path), 0, None, step or 1))
+    except UnicodeDecodeError:
+        raise ModelLoadError(f"The calibration sample {path} must be saved as UTF-8.") from None
+    except OSError as error:
         raise ModelLoadError(f"Cannot read the calibration sample {path}: {error}") from None
     if not lines:
         raise ModelLoadError(f"The calibration sample {path} is empty. Give it a text a line.")
-    return [line[:_MOST_CHARACTERS] for line in lines[:: -(-len(lines) // _MOST_OWN_LINES)]]
+    return lines
+
+
+def _lines(path: Path) -> Iterator[str]:
+    with path.open(encoding="utf-8-sig") as file:
+        yield from filter(None, (line.strip()[:_MOST_CHARACTERS] for line in file))
 
 
 def _varied(lines: list[str], count: int) -> list[str]:
