@@ -6,22 +6,41 @@
 
 #include "vectors.h"
 
-#define AT_ONCE 8
+#define AT_ONCE (LANES / 2)
+#define QUERIES (2 * LANES)
+#define BOTH UNROLLED for (int half = 0; half < 2; half++)
 
-// found[i] is the sum over k of table[i * across + k * down] * vectors[k].
+// A value for each of the queries taken together. With two vectors, each load serves twice.
+typedef union {
+    floats halves[2];
+    float each[QUERIES];
+} Column;
+
+// found[i] is the sum over k of table[i * across + k * down] * columns[k].
 INLINE void combine(
-    floats *found, int count, const float *table, size_t across, size_t down,
-    const floats *vectors, int terms
+    Column *found, int count, const float *table, size_t across, size_t down,
+    const Column *columns, int terms
 ) {
     for (int first = 0; first < count; first += AT_ONCE) {
-        floats sums[AT_ONCE] = {0};
+        floats sums[AT_ONCE][2] = {0};
         const float *line[AT_ONCE];
         UNROLLED for (int i = 0; i < AT_ONCE; i++)
             line[i] = table + (first + i < count ? first + i : first) * across;
         for (int k = 0; k < terms; k++)
-            UNROLLED for (int i = 0; i < AT_ONCE; i++) sums[i] += line[i][k * down] * vectors[k];
-        UNROLLED for (int i = 0; i < AT_ONCE; i++) found[first + i] = sums[i];
+            UNROLLED for (int i = 0; i < AT_ONCE; i++)
+                BOTH sums[i][half] += line[i][k * down] * columns[k].halves[half];
+        UNROLLED for (int i = 0; i < AT_ONCE; i++)
+            BOTH found[first + i].halves[half] = sums[i][half];
     }
+}
+
+// Replaces the scores by their exponentials, and returns what makes those sum to 1.
+INLINE floats softmax(Column *scores, int length, int half) {
+    floats most = scores[0].halves[half], sum = {0};
+    for (int key = 1; key < length; key++) most = larger(most, scores[key].halves[half]);
+    for (int key = 0; key < length; key++)
+        sum += scores[key].halves[half] = exponential(scores[key].halves[half] - most);
+    return 1 / sum;
 }
 
 // One head of one row. `queries` and `attended` point at that head in the row's first token.
@@ -30,29 +49,29 @@ static void attend_head(
     size_t longest
 ) {
     // Copied together, as in `queries` they are so far apart that they would evict one another.
-    float keys[length][size], values[length][size];
+    float keys[length][size], values[length][size], scale = 1 / sqrtf(size);
     for (int token = 0; token < length; token++)
         for (int d = 0; d < size; d++) {
-            keys[token][d] = queries[(3 * token + 1) * width + d] / sqrtf(size);
+            keys[token][d] = queries[(3 * token + 1) * width + d] * scale;
             values[token][d] = queries[(3 * token + 2) * width + d];
         }
-    floats query[size + AT_ONCE], scores[length + AT_ONCE], mixed[size + AT_ONCE];
-    for (int first = 0; first < length; first += LANES) {
-        int lanes = length - first < LANES ? length - first : LANES;
-        for (int d = 0; d < size; d++) query[d] = all(0);
-        for (int lane = 0; lane < lanes; lane++)
-            for (int d = 0; d < size; d++) query[d][lane] = queries[3 * (first + lane) * width + d];
+    _Alignas(64) Column query[size], scores[length + AT_ONCE], mixed[size + AT_ONCE];
+    for (int first = 0; first < length; first += QUERIES) {
+        int count = length - first < QUERIES ? length - first : QUERIES;
+        for (int d = 0; d < size; d++) BOTH query[d].halves[half] = all(0);
+        for (int q = 0; q < count; q++)
+            for (int d = 0; d < size; d++) query[d].each[q] = queries[3 * (first + q) * width + d];
         combine(scores, length, keys[0], size, 1, query, size);
-        for (int lane = 0; bias && lane < lanes; lane++)
+        for (int q = 0; bias && q < count; q++)
             for (int key = 0; key < length; key++)
-                scores[key][lane] += bias[(first + lane) * longest + key];
-        floats most = scores[0], sum = {0};
-        for (int key = 1; key < length; key++) most = larger(most, scores[key]);
-        for (int key = 0; key < length; key++) sum += scores[key] = exponential(scores[key] - most);
+                scores[key].each[q] += bias[(first + q) * longest + key];
+        Column shares;
+        for (int half = 0; half * LANES < count; half++)
+            shares.halves[half] = softmax(scores, length, half);
         combine(mixed, size, values[0], 1, size, scores, length);
-        for (int d = 0; d < size; d++) mixed[d] *= 1 / sum;
-        for (int lane = 0; lane < lanes; lane++)
-            for (int d = 0; d < size; d++) attended[(first + lane) * width + d] = mixed[d][lane];
+        for (int q = 0; q < count; q++)
+            for (int d = 0; d < size; d++)
+                attended[(first + q) * width + d] = mixed[d].each[q] * shares.each[q];
     }
 }
 
