@@ -31,6 +31,10 @@ from batchwell.system.threads import Essential
 def main() -> None:
     supervised.set()
     _leave_stopping_to_the_worker()
+    if "OMP_WAIT_POLICY" not in os.environ:
+        # OpenMP's threads spin this long for their next operator. At the default, which is thirty
+        # times as long, they keep a core from the worker that is passing the answer on.
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     faulthandler.enable(all_threads=False)
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
