@@ -160,12 +160,14 @@ def test_the_gate_has_several_hundred_probes_and_no_calibrated_line(monkeypatch)
     assert not {text for text in texts.gate if len(text) > 30} & {*texts.rounding, *texts.choosing}
 
 
-def test_a_job_cannot_resume_with_another_int8_or_another_sample(folder, tmp_path):
+def test_a_sample_has_its_own_choice_and_the_releases_jobs_still_resume(folder, tmp_path):
     (own := tmp_path / "own.txt").write_text("a ticket\n\nanother ticket\n")
     assert any("a ticket" in texts for texts in samples.read("own.txt", tmp_path))
     # The release's int8 had fp32's revision.
-    settings = {"precision": "fp32"}, {"precision": "int8"}, {"calibration": str(own)}
-    assert len({Loaded("embed", folder, **each).model.revision for each in settings}) == 3
+    int8 = {"precision": "int8"}
+    settings = {"precision": "fp32"}, int8, int8 | {"calibration": str(own)}
+    assert len({Loaded("embed", folder, **each).model.revision for each in settings}) == 1
+    assert len(list(tmp_path.glob("cache/int8/*.json"))) == 2
 
 
 def test_a_large_sample_is_thinned_evenly_and_its_lines_are_trimmed(tmp_path):

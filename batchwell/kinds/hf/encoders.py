@@ -22,7 +22,7 @@ from batchwell.kinds.autotune.precision import HOST, Tolerance, copy_at
 from batchwell.kinds.autotune.tuning import EXACT, STOCK, Trial, Tuned
 from batchwell.kinds.hf import pretrained
 from batchwell.kinds.hf.pretrained import PROBES, Tokenizer, Tokens
-from batchwell.kinds.int8 import calibration, compiled, samples
+from batchwell.kinds.int8 import compiled, samples
 from batchwell.kinds.int8.calibration import Calibration
 from batchwell.kinds.kind import P
 from batchwell.kinds.native import layers as native
@@ -107,8 +107,6 @@ class Encoder(Tuned[P]):
 
     def _with_int8(self, model: Any, trial: Trial[Forward]) -> Trial[Forward]:
         texts = samples.read(self.settings.calibration, self._base)
-        # Even if `auto` takes another precision, as all of a model's workers need one revision.
-        self.revision = f"{self.revision}+int8-{calibration.METHOD}-{texts.digest}"
         is_known = model.config.model_type in ARCHITECTURES and not self.settings.trust_remote_code
         if self._device.type != "cpu" or not is_known:
             return trial
@@ -117,7 +115,7 @@ class Encoder(Tuned[P]):
         )
         limit = trial.tolerance.limit * (1 if self.settings.precision == "int8" else _BEFORE_A_GATE)
         aim = trial._replace(tolerance=trial.tolerance._replace(limit=limit))
-        int8 = Calibration(model, self.outputs, aim, (rounding, choosing), self.revision)
+        int8 = Calibration(model, self.outputs, aim, (rounding, choosing), str(self.revision))
         ways = compiled.runtimes(int8, _has_gelu(model.config))
         ways = _native(model.config, int8.outline) | ways
         return trial._replace(

@@ -29,8 +29,8 @@ from batchwell.kinds.int8 import rounding
 from batchwell.kinds.int8.rounding import Rounded
 from batchwell.system import stages
 
-METHOD = 2
-"""Raise it when the answers change, so that no job resumes with other ones."""
+_METHOD = 2
+"""Raise it when the rounding changes, so that the layers are chosen again."""
 
 _ROLES = ("project", "merge", "widen", "narrow")
 # Every layer is tried by itself, so on few rows.
@@ -54,7 +54,7 @@ class Calibration:
         self._rounding_rows, self._choosing_rows = rows
         self._has_bf16 = "bf16" in fast_precisions(HOST)
         arithmetic = self._has_bf16, rounding.most_weight()
-        known = METHOD, revision, type(model).__name__, trial.tolerance.limit, rows, arithmetic
+        known = _METHOD, revision, type(model).__name__, trial.tolerance.limit, rows, arithmetic
         self.digest = hashlib.sha256(repr(known).encode()).hexdigest()[:24]
 
     def forward(self) -> Unpadded:

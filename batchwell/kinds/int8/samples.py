@@ -1,6 +1,5 @@
 """The texts on which int8 is calibrated and checked: those in texts.txt, and any of the user's."""
 
-import hashlib
 import random
 from collections.abc import Callable, Iterator
 from importlib.resources import files
@@ -27,10 +26,6 @@ class Samples(NamedTuple):
     """Decides which layers stay in float."""
     gate: list[str]
     """Decides whether `auto` may take the result."""
-
-    @property
-    def digest(self) -> str:
-        return hashlib.sha256(repr(self).encode()).hexdigest()[:8]
 
 
 def read(calibration: str | None, base: Path) -> Samples:
