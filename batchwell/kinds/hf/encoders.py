@@ -107,8 +107,7 @@ class Encoder(Tuned[P]):
 
     def _with_int8(self, model: Any, trial: Trial[Forward]) -> Trial[Forward]:
         texts = samples.read(self.settings.calibration, self._base)
-        is_known = model.config.model_type in ARCHITECTURES and not self.settings.trust_remote_code
-        if self._device.type != "cpu" or not is_known:
+        if self._device.type != "cpu" or not self._is_a_bert(model.config):
             return trial
         rounding, choosing, gate = (
             sorted(filter(None, self._sample_rows(each)), key=len) for each in texts
@@ -123,6 +122,9 @@ class Encoder(Tuned[P]):
             int8_gate=partial(int8.outputs, rows=gate),
             variant=int8.digest,
         )
+
+    def _is_a_bert(self, config: Any) -> bool:
+        return config.model_type in ARCHITECTURES and not self.settings.trust_remote_code
 
     def _sample_rows(self, texts: list[str]) -> list[Tokens]:
         """Rows as this kind's callers would send them, made from these texts."""
@@ -143,12 +145,11 @@ class Encoder(Tuned[P]):
             return lambda: Unpadded(copy(), linear, attend, **more)
 
         is_cpu = self._device.type == "cpu"
-        is_known = config.model_type in ARCHITECTURES and not self.settings.trust_remote_code
         if precision == "int8":
             return {}  # It has none until it is calibrated.
         if flattened.supports(config) and not self.settings.trust_remote_code:
             return flattened.runtimes(copy, is_cpu) | stock
-        if not is_known:
+        if not self._is_a_bert(config):
             return stock
         found = {"unpadded": unpadded(linears.Dense)}
         if is_cpu:

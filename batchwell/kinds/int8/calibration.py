@@ -49,7 +49,7 @@ class Calibration:
         rows: tuple[Rows, Rows],
         revision: str,
     ) -> None:
-        """`rows` are those to round by, and those to choose by."""
+        """`rows` are those to round by, and those to choose by. Each are shortest first."""
         self._model, self._run, self._trial = model, run, trial
         self._rounding_rows, self._choosing_rows = rows
         self._has_bf16 = "bf16" in fast_precisions(HOST)
@@ -94,9 +94,11 @@ class Calibration:
         """The fewest that bring every row within the limit, by error for the work saved."""
         quick = {name: _onednn(each) for name, each in self._rounded.items()}
         exact = {name: _onednn(each) for name, each in self._exact_layers.items()}
-        rest = {name: _onednn(each, self._has_bf16) for name, each in self._exact_layers.items()}
+        rest = exact
+        if self._has_bf16:
+            rest = {name: _onednn(each, at_bf16=True) for name, each in self._exact_layers.items()}
         rows = self._choosing_rows
-        few = sorted(rows, key=len)[: len(rows) * 9 // 10 : -(-len(rows) // _RANKING_ROWS)]
+        few = rows[: len(rows) * 9 // 10 : -(-len(rows) // _RANKING_ROWS)]
         of_few, (error, limit) = self.outputs(self._with(exact), few), self._trial.tolerance
         # The tuner's own probes too, or it might refuse the result.
         probes = self._trial.probe, lambda forward: self.outputs(forward, rows)

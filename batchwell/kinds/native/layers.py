@@ -11,7 +11,7 @@ from batchwell.kinds.accel import attention
 from batchwell.kinds.accel.linears import Dense
 from batchwell.kinds.accel.packed import Packed
 from batchwell.kinds.accel.unpadded import Unpadded
-from batchwell.kinds.int8.rounding import Rounded
+from batchwell.kinds.int8.rounding import ZERO, Rounded
 from batchwell.kinds.native.library import can_compile, kernels
 
 _WIDEST_PANEL = 64
@@ -77,7 +77,7 @@ class _Layer(Structure):
                 raise RuntimeError("This gcc does not know the processor's VNNI instructions.")
             self.group = len(layer.rotation)
             held |= {"gain": layer.gain, "shift": layer.shift, "scales": layer.scales}
-            held["zeros"] = 128 * layer.weight.sum(1, dtype=torch.int32)
+            held["zeros"] = ZERO * layer.weight.sum(1, dtype=torch.int32)
         if norm:
             self.epsilon = norm.eps
             held |= {"norm_weight": norm.weight, "norm_bias": norm.bias}
