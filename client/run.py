@@ -78,6 +78,28 @@ def run(
         str | None,
         _option("Prompt", "The answer's JSON Schema. Its fields are columns.", metavar="FILE"),
     ] = None,
+    split: Annotated[
+        int | None,
+        _option("Long texts", "A row for each passage of at most this length.", metavar="TOKENS"),
+    ] = None,
+    overlap: Annotated[
+        int | None, _option("Long texts", "The most that two passages share.", metavar="TOKENS")
+    ] = None,
+    pool: Annotated[
+        str | None, _option("Long texts", "One vector for each document.", metavar="mean")
+    ] = None,
+    truncated_column: Annotated[
+        str | None, _option("Long texts", "Mark the rows that were cut short.", metavar="NAME")
+    ] = None,
+    query: Annotated[str | None, _option("Postgres", "The rows to read.", metavar="SQL")] = None,
+    from_table: Annotated[str | None, _option("Postgres", "The table to read.")] = None,
+    table: Annotated[str | None, _option("Postgres", "The table to write.")] = None,
+    key: Annotated[
+        list[str] | None, _option("Postgres", "What tells the rows apart.", metavar="COLUMN")
+    ] = None,
+    own_table: Annotated[
+        bool, _option("Postgres", "Let --update delete from any table.", "--own-table")
+    ] = False,
     limit: Annotated[int | None, _option("Input", "Run only the first rows.")] = None,
     format: Annotated[
         str | None,
@@ -120,6 +142,9 @@ def run(
     overwrite: Annotated[
         bool, _option("Output", "Replace an existing output.", "--overwrite")
     ] = False,
+    update: Annotated[
+        bool, _option("Output", "Compute only what an existing output lacks.", "--update")
+    ] = False,
     restart: Annotated[bool, _option("Job", "Drop what an earlier run did.", "--restart")] = False,
     max_errors: Annotated[str | None, _option("Job", "Rows, or a share. Default: 10%.")] = None,
     window: Annotated[int | None, _option("Job", "The most rows to have uncommitted.")] = None,
@@ -144,7 +169,7 @@ def run(
     options = {
         name: value for name, value in context.params.items() if name in plan.Plan.__struct_fields__
     }
-    options |= {"column": column, "keep": keep and list(filter(None, keep))}
+    options |= {"column": column, "key": key, "keep": keep and list(filter(None, keep))}
     options |= {"prompt_file": prompt_file, "choices": "\n".join(choices) if choices else None}
     to_do = plan.make(**options, params=terminal.parameters(param))
     console = terminal.console(stderr=True)
@@ -257,6 +282,8 @@ def _summary(report: JobReport) -> str:
         f"({figures.rate(report.rows_per_s)} rows/s): {report.failed:,} failed, "
         f"{report.empty:,} empty, {report.truncated:,} truncated."
     ]
+    if report.reused:
+        lines.append(f"{report.reused:,} of them were reused, and not computed again.")
     if tokens := figures.tokens(report):
         lines.append(f"The model ran at {tokens}.")
     if report.failed:

@@ -48,7 +48,7 @@ class Driver:
                 if workload.schema is not first:
                     self._schema = sink.prepare(workload.schema)
                 sink.begin(model)
-                workload.skip(sink.counts.rows, self._schema, check)
+                workload.skip(sink.counts, self._schema, check)
                 pacing = Pacing(model.name, self._plan.window, workload.step_bytes)
                 if workload.rows_in_memory is not None:
                     pacing.start_warm(self._app.store.cluster(), workload.rows_in_memory)
@@ -94,15 +94,7 @@ class Driver:
         report.state = "writing"
 
     def _commit(self, done: Outcome) -> None:
-        before = self._sink.counts
-        counts = Counts(
-            before.rows + len(done.table),
-            before.failed + done.failed,
-            before.empty + done.empty,
-            before.truncated + done.truncated,
-            before.prompt_tokens + done.prompt_tokens,
-            before.completion_tokens + done.completion_tokens,
-        )
+        counts = self._sink.counts + done.counts
         self._require_error_budget(counts, [done.table])
         schema = tables.common_schema([self._schema, tables.schema_of(done.table)])
         if schema != self._schema:

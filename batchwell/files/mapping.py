@@ -26,6 +26,7 @@ from batchwell.submit import admission
 
 _OPTIONS = {"column", "keep", "output_column", "limit", "max_errors", "window"}
 _OPTIONS |= {"paths", "by_reference", "encoding", "dtype", "infer_types", *prompt_options.NAMES}
+_OPTIONS |= {"truncated_column"}
 _LISTED_ROWS = 10
 
 

@@ -19,9 +19,10 @@ from batchwell.files.prompts.template import Template
 from batchwell.storage import places
 from batchwell.store.reports import JobReport
 
-VERSION = 4
+VERSION = 5
 """A plan has the lowest version that holds it, so that only a release that would ignore one of its
-options refuses it: 2 with column types, 3 with a prompt or its options, and 4 for a batch."""
+options refuses it: 2 with column types, 3 with a prompt or its options, 4 for a batch, and 5 with
+any of `_OF_VERSION_5`."""
 OPENAI_BATCH: Final = "openai-batch"
 STDIN = "-"
 
@@ -47,9 +48,12 @@ DTYPES |= {"date": "date32", "datetime": "timestamp[us]"}
 _SYNONYMS = {"int": "int64", "float": "float64", "boolean": "bool", "string": "str", "text": "str"}
 
 _Count = Annotated[int, Meta(ge=0)]
+_Name = Annotated[str, Meta(min_length=1)]
 # A job may resume with other values of these options. Its input and model have checks of their own.
 _MAY_CHANGE = {"version", "input", "output", "model", "max_errors", "window", "exact_csv"}
-_MAY_CHANGE |= {"overwrite", "restart", "by_reference"}
+_MAY_CHANGE |= {"overwrite", "restart", "by_reference", "update", "own_table"}
+_OF_VERSION_5 = {"split", "overlap", "pool", "truncated_column", "update"}
+_OF_VERSION_5 |= {"query", "from_table", "table", "key", "own_table"}
 _FOR_A_BATCH = {"version", "input", "output", "model", "format", "encoding", "limit"}
 _FOR_A_BATCH |= {"max_errors", "window", "overwrite", "restart"}
 
@@ -63,7 +67,7 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     column: list[str] = []
     """Each is COLUMN, NAME=COLUMN or a list of columns."""
     keep: list[str] | None = None
-    output_column: Annotated[str, Meta(min_length=1)] = "output"
+    output_column: _Name = "output"
     limit: _Count | None = None
     format: FileFormat | None = None
     encoding: str | None = None
@@ -87,6 +91,16 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     system: str | None = None
     choices: list[str] | None = None
     schema: dict[str, Any] | None = None
+    split: Annotated[int, Meta(gt=0)] | None = None
+    overlap: _Count = 0
+    pool: Literal["mean"] | None = None
+    truncated_column: _Name | None = None
+    update: bool = False
+    query: _Name | None = None
+    from_table: _Name | None = None
+    table: _Name | None = None
+    key: list[str] = []
+    own_table: bool = False
 
     @property
     def asks(self) -> bool:
@@ -116,13 +130,14 @@ def make(input: Any, output: Any, **options: Any) -> Plan:
     options = prompt_options.read({name: v for name, v in options.items() if v is not None})
     if isinstance(named := options.get("column"), Mapping):
         options["column"] = [f"{name}={column}" for name, column in named.items()]
-    for name in options.keys() & {"column", "keep"}:
+    for name in options.keys() & {"column", "keep", "key"}:
         options[name] = _listed(options[name])
     options["dtype"] = _dtypes(options.get("dtype", ()))
     version = 2 if options["dtype"] or options.get("infer_types") else 1
     version = version if options.keys().isdisjoint(prompt_options.NAMES) else 3
     if options.get("format") == OPENAI_BATCH:
         version, options = 4, {"max_errors": "100%"} | options
+    version = 5 if any(map(options.get, _OF_VERSION_5)) else version
     if "max_errors" in options:
         options["max_errors"] = str(options["max_errors"])
     if options.get("delimiter") in ("tab", "\\t"):
@@ -155,6 +170,8 @@ def loads(data: str | bytes) -> Plan:
         for name in sorted(msgspec.to_builtins(plan).keys() - _FOR_A_BATCH):
             flag = {"params": "param"}.get(name, name).replace("_", "-")
             raise InputError(f"--{flag} does not go with a batch, whose lines say what they ask.")
+    if plan.update and plan.overwrite:
+        raise InputError("Give --update to reuse what the output holds, or --overwrite. Not both.")
     if plan.prompt is not None:
         Template.of(plan.prompt)
         if plan.by_reference:

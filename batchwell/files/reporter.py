@@ -91,7 +91,7 @@ class Reporter:
         report.committed, report.done = counts.rows, max(report.done, counts.rows)
         report.failed, report.empty = counts.failed, counts.empty
         report.truncated, report.prompt_tokens = counts.truncated, counts.prompt_tokens
-        report.completion_tokens = counts.completion_tokens
+        report.completion_tokens, report.reused = counts.completion_tokens, counts.reused
 
     def check(self) -> None:
         """Raise, on the job's own thread, any error that the reporting thread has caught."""

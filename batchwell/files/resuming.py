@@ -14,6 +14,7 @@ from batchwell.files.plan import Plan
 from batchwell.storage import places
 
 _GIVE_NO_VECTORS = ("classify", "rerank", "entities", "zero-shot", "generate", "chat")
+_DECIDE_OUTPUTS = ("params", "prompt", "system", "choices", "schema", "pool")
 _SHOWN_CHARACTERS = 100
 
 
@@ -24,27 +25,48 @@ class ChangedError(InputError):
 def require_same_work(manifest: Manifest, plan: Plan, source: Source) -> None:
     if plan.model not in (None, manifest.model.name):
         raise _changed(plan, f"the model was {manifest.model.name}, and is now {plan.model}")
-    then, now = _by_name(manifest.options), _by_name(plan.deciding)
-    changes = [
-        _change(name, *(str(options.get(name, "not set")) for options in (then, now)))
-        for name in sorted(then.keys() | now.keys())
-        if (name in then, then.get(name)) != (name in now, now.get(name))
-    ]
-    if changes:
-        raise _changed(plan, "; ".join(changes))
+    if changes := option_changes(manifest.options, plan.deciding):
+        raise _changed(plan, changes)
     if not source.matches(manifest.input.fingerprint):
         raise _changed(plan, "the input has changed")
 
 
 def same_model(then: ModelVersion, now: ModelVersion, plan: Plan) -> ModelVersion:
     """Raise if the model has changed. Precisions that overlap are merged, as workers may join."""
+    if change := model_change(then, now):
+        raise _changed(plan, change)
+    precisions = sorted({*then.precisions, *now.precisions})
+    return ModelVersion(now.name, now.revision, precisions, now.kind)
+
+
+def why_not_reusable(then: Manifest, plan: Plan, model: ModelVersion) -> str | None:
+    """A note for the user, if the same inputs may now have other outputs than an earlier job's."""
+    before, after = (
+        {name: value for name, value in options.items() if name in _DECIDE_OUTPUTS}
+        for options in (then.options, plan.deciding)
+    )
+    change = model_change(then.model, model) or option_changes(before, after)
+    return change and f"Nothing is reused, as {change}."
+
+
+def model_change(then: ModelVersion, now: ModelVersion) -> str | None:
     before, after = set(then.precisions), set(now.precisions)
     is_replaced = before != after and before.isdisjoint(after)
     if is_replaced or (then.name, then.revision) != (now.name, now.revision):
-        raise _changed(plan, f"the model was {then}, and is now {now}")
+        return f"the model was {then}, and is now {now}"
     if then.kind != now.kind:
-        raise _changed(plan, f"the model's kind was {then.kind}, and is now {now.kind}")
-    return ModelVersion(now.name, now.revision, sorted(before | after), now.kind)
+        return f"the model's kind was {then.kind}, and is now {now.kind}"
+    return None
+
+
+def option_changes(before: dict[str, Any], after: dict[str, Any]) -> str | None:
+    then, now = _by_name(before), _by_name(after)
+    changes = [
+        _change(name, *(str(options.get(name, "not set")) for options in (then, now)))
+        for name in sorted(then.keys() | now.keys())
+        if (name in then, then.get(name)) != (name in now, now.get(name))
+    ]
+    return "; ".join(changes) or None
 
 
 def unstated_kind(done: pa.Schema, now: ModelVersion) -> str | None:

@@ -99,6 +99,8 @@ class JobReport(msgspec.Struct, kw_only=True):
     """Of prompts and answers together."""
     waiting: str | None = None
     """Why it is "waiting", if that is not for a worker."""
+    reused: int = 0
+    """The committed rows whose output was an earlier run's, or an equal row's."""
 
     @property
     def has_ended(self) -> bool:

@@ -22,6 +22,10 @@ ANSWER = f"{OWN}answer"
 """In an output that has a language model's details too, the field with the answer itself."""
 ERROR = f"{OWN}error"
 """A failed row's line of the error file."""
+TRUNCATED = f"{OWN}truncated"
+"""Whether the model cut the row short. Only a job that needs to know has this column."""
+DIGEST = f"{OWN}digest"
+"""Sixteen bytes by which a later job knows the row's inputs again. Not every job has it either."""
 
 INDEX = {b"batchwell": b"index"}
 """The metadata of a column that is made from pandas' range index."""
@@ -32,7 +36,7 @@ _MISSING = {b"batchwell": b"missing"}
 
 MAX_COLUMNS = 2**14
 
-_ALL_OWN = (FAULT, MENDED, OUTPUT, ERROR)
+_ALL_OWN = (FAULT, MENDED, OUTPUT, ERROR, TRUNCATED, DIGEST)
 
 
 def of(columns: Mapping[str, Any], rows: int, faults: dict[int, str]) -> pa.Table:

@@ -19,8 +19,7 @@ from batchwell.files.plan import Plan
 
 class FrameSink(Sink):
     def __init__(self, frame: Frame, plan: Plan, error_column: str | None) -> None:
-        self._frame = frame
-        self._output_column, self._error_column = plan.output_column, error_column
+        self._frame, self._plan, self._error_column = frame, plan, error_column
         self._kept, self._names = None, frame.names
         if plan.keep is not None:
             self._names = list(dict.fromkeys(columns.find(name, frame.names) for name in plan.keep))
@@ -36,7 +35,7 @@ class FrameSink(Sink):
         return schema
 
     def require_fit(self, schema: pa.Schema) -> None:
-        outputs = layout.outputs(tables.empty(schema), self._output_column, self._names)
+        outputs = layout.added(tables.empty(schema), self._plan, self._names)
         name = self._error_column
         if name and columns.key(name) in map(columns.key, [*self._names, *outputs]):
             raise InputError(f"There is a column {name!r} already. Give another error_column.")
@@ -65,7 +64,7 @@ class FrameSink(Sink):
         return self._frame.extended(self._kept, added)
 
     def _laid_out(self, part: pa.Table) -> pa.Table:
-        added = layout.outputs(part, self._output_column, self._names)
+        added = layout.added(part, self._plan, self._names)
         if self._error_column:
             failed = causes.failures([part])
             texts = pa.array([each.cause + quoted(each.answer) for each in failed], pa.string())

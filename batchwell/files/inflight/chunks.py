@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from batchwell.data import wire
 from batchwell.data.batches import Column
 from batchwell.files.arrow import cells
-from batchwell.files.input.feed import Inputs
+from batchwell.files.input.section import Inputs
 
 # MessagePack's "str 32" and "array 32": a type byte, and then a length.
 _HEAD = np.dtype([("mark", "u1"), ("length", ">u4")])

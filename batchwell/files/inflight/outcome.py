@@ -6,17 +6,19 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from batchwell.data import batches
 from batchwell.data.failures import Fields, renumbered
 from batchwell.errors import BatchwellError, InputError, PredictorError
 from batchwell.files.arrow import cells, mending
-from batchwell.files.arrow.tables import ERROR, OUTPUT, schema_of
+from batchwell.files.arrow.tables import ERROR, OUTPUT, TRUNCATED, schema_of
 from batchwell.files.causes import Causes, RowFailure, failures
 from batchwell.files.inflight.answers import Answers
-from batchwell.files.input.feed import Section
+from batchwell.files.input.section import Section
 from batchwell.files.output import layout
+from batchwell.files.output.manifest import Counts
 from batchwell.partial import PartialResult
 
 _SHOWN_CHARACTERS = 200
@@ -32,12 +34,8 @@ class Exchange(NamedTuple):
 
 class Outcome(NamedTuple):
     table: pa.Table
-    failed: int
-    empty: int
-    truncated: int
+    counts: Counts
     section: Section
-    prompt_tokens: int = 0
-    completion_tokens: int = 0
 
     def first_results(self, most: int) -> Iterator[tuple[str | None, Any]]:
         """The input, as the error file would quote it, and the output of rows that have one."""
@@ -60,7 +58,11 @@ class Outcome(NamedTuple):
 
 
 def of(
-    section: Section, result: PartialResult | None, causes: Causes, answers: Answers | None
+    section: Section,
+    result: PartialResult | None,
+    causes: Causes,
+    answers: Answers | None,
+    marks_truncated: bool,
 ) -> Outcome:
     """`result` is None if the section had nothing to send. `causes` learns of the failures."""
     failed: dict[int, BatchwellError] = {at: InputError(why) for at, why in section.faults.items()}
@@ -84,22 +86,28 @@ def of(
         ]
         errors = _spread(lines, places, section.rows)
     found = dict(zip(section.kept.column_names, section.kept.columns, strict=True))
-    return Outcome(
-        pa.table(found | {OUTPUT: outputs, ERROR: errors}),
-        len(failed),
-        section.rows - len(section.sent) - len(section.faults),
-        len(result.truncated) if result else 0,
-        section,
-        sum(prompt for prompt, _ in tokens),
-        sum(completion for _, completion in tokens),
+    found |= {OUTPUT: outputs, ERROR: errors}
+    truncated = section.sent[result.truncated if result else []]
+    if marks_truncated:
+        found[TRUNCATED] = pa.array(np.isin(np.arange(section.rows), truncated))
+    counts = Counts(
+        rows=section.rows,
+        failed=len(failed),
+        empty=section.rows - len(section.sent) - len(section.faults),
+        truncated=len(truncated),
+        prompt_tokens=sum(prompt for prompt, _ in tokens),
+        completion_tokens=sum(completion for _, completion in tokens),
+        documents=0 if section.documents is None else len(np.unique(section.documents)),
     )
+    return Outcome(pa.table(found), counts, section)
 
 
-def initial_schema(kept: pa.Schema, answers: Answers | None) -> pa.Schema:
-    if answers is None:
-        return pa.schema([*kept, (OUTPUT, pa.null()), (ERROR, pa.binary())])
-    output = schema_of(pa.table({OUTPUT: pa.nulls(0, answers.kind)}))
-    return pa.schema([*kept, *output, (ERROR, pa.binary())])
+def initial_schema(kept: pa.Schema, answers: Answers | None, marks_truncated: bool) -> pa.Schema:
+    output = [(OUTPUT, pa.null())]
+    if answers:
+        output = schema_of(pa.table({OUTPUT: pa.nulls(0, answers.kind)}))
+    marks = [(TRUNCATED, pa.bool_())] if marks_truncated else []
+    return pa.schema([*kept, *output, (ERROR, pa.binary()), *marks])
 
 
 def _spread(values: batches.Batch, places: batches.Indices | list[int], rows: int) -> pa.Array:

@@ -8,7 +8,7 @@ from batchwell.data import failures
 from batchwell.data.batches import Indices
 from batchwell.data.wire import Parcel
 from batchwell.errors import BatchwellError
-from batchwell.files.input.feed import Section
+from batchwell.files.input.section import Section
 from batchwell.partial import PartialResult
 from batchwell.results.handle import Handle
 from batchwell.store.records import Receipt

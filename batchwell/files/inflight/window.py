@@ -1,5 +1,6 @@
 """The sliding window of sections in flight. Sections that Redis loses are sent again."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -123,7 +124,7 @@ class Window:
 
     def _read(self) -> bool:
         held = sum(entry.section.rows for entry in self._in_flight)
-        if self._has_input_ended or held == (most := self._pacing.window):
+        if self._has_input_ended or held >= ((most := self._pacing.window) or math.inf):
             return False
         left = sum(len(f.section.sent) - f.inputs_done() for f in self._in_flight[-1:])
         cluster = self._store.cluster()

@@ -1,6 +1,6 @@
 """What a job sends to the model for its rows, and what it makes of the outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -8,9 +8,10 @@ import pyarrow as pa
 from batchwell.files.causes import Causes
 from batchwell.files.inflight import answers, outcome
 from batchwell.files.inflight.outcome import Outcome
-from batchwell.files.input.feed import Feed, Section
+from batchwell.files.input.feed import Feed
+from batchwell.files.input.section import Section
 from batchwell.files.input.source import RowSource
-from batchwell.files.output.manifest import ModelVersion
+from batchwell.files.output.manifest import Counts, ModelVersion
 from batchwell.files.plan import Plan
 from batchwell.partial import PartialResult
 
@@ -35,7 +36,7 @@ class Workload(Protocol):
     def begin(self, model: ModelVersion) -> None:
         """The model is ready. Raises if it cannot take these rows."""
 
-    def skip(self, rows: int, committed: pa.Schema, check: Callable[[], None]) -> None:
+    def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
         """Pass over the rows that an earlier run has committed, with the schema `committed`."""
 
     def take(self, rows: int, nbytes: int) -> Section | None:
@@ -58,6 +59,7 @@ class TableWorkload(Workload):
         self._plan, self._note, self._pydantic_model = plan, source.note, pydantic_model
         self.model, self._feed = plan.model, Feed(source, plan)
         self.rows_in_memory = (source.estimate or 0) if source.is_in_memory else None
+        self._marks_truncated = plan.truncated_column is not None
         try:
             self._expect(is_chat=False)
         except BaseException:
@@ -77,14 +79,24 @@ class TableWorkload(Workload):
         if model.kind == answers.CHAT:
             self._expect(is_chat=True)
 
-    def skip(self, rows: int, committed: pa.Schema, check: Callable[[], None]) -> None:
-        self._feed.skip(rows, committed, check)
+    def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
+        self._feed.skip(done.rows, committed, check)
+
+    def mark_truncated(self) -> None:
+        """Give the outcomes the column `TRUNCATED`, whether or not the user has asked for it."""
+        self._marks_truncated = True
+        self._expect(is_chat=False)
 
     def take(self, rows: int, nbytes: int) -> Section | None:
         return self._feed.take(rows, nbytes)
 
     def outcome(self, section: Section, result: PartialResult | None, causes: Causes) -> Outcome:
-        return outcome.of(section, result, causes, self._answers)
+        return outcome.of(section, result, causes, self._answers, self._marks_truncated)
+
+    @property
+    def inputs(self) -> Mapping[str | None, str]:
+        """The output's column, if it is kept, for each of the model's inputs."""
+        return self._feed.inputs
 
     def advice(self) -> str | None:
         return self._feed.advice_on_types()
@@ -95,4 +107,6 @@ class TableWorkload(Workload):
     def _expect(self, is_chat: bool) -> None:
         self._answers = answers.of(self._plan, is_chat, self._pydantic_model, self._note)
         self.params = self._answers.params if self._answers else self._plan.params
-        self.schema = outcome.initial_schema(self._feed.schema, self._answers)
+        self.schema = outcome.initial_schema(
+            self._feed.schema, self._answers, self._marks_truncated
+        )

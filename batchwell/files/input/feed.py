@@ -1,47 +1,25 @@
 """Cuts a job's input into sections, and picks out the model's inputs from each."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from batchwell.data.batches import Indices
 from batchwell.errors import InputError
 from batchwell.files.arrow import casting, cells, columns, inference, selection, tables
 from batchwell.files.input import sendable
 from batchwell.files.input.column_types import ColumnTypes, listed
 from batchwell.files.input.file_rows import FileRows
 from batchwell.files.input.prompt import Prompt
+from batchwell.files.input.section import Inputs, Section
 from batchwell.files.input.source import RowSource
 from batchwell.files.input.spool import Spool
 from batchwell.files.plan import STDIN, Plan
 
-Inputs = Mapping[str | None, pa.Array | list[Any]]
-"""Columns by the model's input names. The key is None for a lone, unnamed input."""
-
 _ROWS_TO_JUDGE = 200
-
-
-class Section(NamedTuple):
-    """Consecutive rows, which are sent as one job and committed together."""
-
-    first_row: int
-    kept: pa.Table
-    given: Mapping[str | None, pa.Array]
-    """The input columns of every row, which the error file quotes. A file is still its path."""
-    inputs: Inputs
-    sent: Indices
-    """The index in the section of each row of `inputs`. Other rows are empty or have a fault.
-    An index is repeated if its row is a request with several inputs."""
-    faults: dict[int, str]
-    nbytes: int
-
-    @property
-    def rows(self) -> int:
-        return len(next(iter(self.given.values())))
 
 
 class Feed:

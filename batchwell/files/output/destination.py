@@ -158,8 +158,7 @@ class Destination:
         return table[ERROR].drop_null().to_pylist()
 
     def _laid_out(self, table: pa.Table) -> pa.Table:
-        kept = {name: table[name] for name in tables.users_columns(table)}
-        return pa.table(kept | layout.outputs(table, self._plan.output_column, kept))
+        return layout.laid_out(table, self._plan)
 
 
 def _is_ours(place: Place) -> bool:

@@ -1,8 +1,10 @@
 """What made an output, and how much of it there is. While a job runs, this is its checkpoint."""
 
-from typing import Any, Literal
+import operator
+from typing import Any, Literal, Self
 
 import msgspec
+from msgspec.structs import astuple
 
 from batchwell.data.formats import Format
 from batchwell.errors import WireError
@@ -35,6 +37,12 @@ class Counts(msgspec.Struct):
     truncated: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    reused: int = 0
+    documents: int = 0
+    """The input's rows, if they were split and so are fewer than `rows`."""
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(*map(operator.add, astuple(self), astuple(other)))
 
 
 class Manifest(msgspec.Struct, kw_only=True):

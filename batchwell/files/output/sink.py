@@ -29,3 +29,13 @@ class Sink(Protocol):
 
     def give_up(self, last: list[pa.Table]) -> str:
         """Too many rows have failed, and `last` will not be committed. Returns what to do."""
+
+
+class UpdatedSink(Sink, Protocol):
+    """One that --update can bring up to date. Its rows come with `DIGEST` and `TRUNCATED` too."""
+
+    def earlier(self, expected: pa.DataType) -> Iterator[pa.Table]:
+        """The outputs that may be reused, as tables of `DIGEST`, `OUTPUT` and `TRUNCATED`.
+
+        It is called after `begin`. `expected` is for `layout.joined`.
+        """

@@ -19,8 +19,8 @@ from batchwell.files.causes import Causes
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.window import Halt
 from batchwell.files.inflight.workload import Workload
-from batchwell.files.input.feed import Section
-from batchwell.files.output.manifest import ModelVersion
+from batchwell.files.input.section import Section
+from batchwell.files.output.manifest import Counts, ModelVersion
 from batchwell.files.requests import results
 from batchwell.files.requests.request_file import Line, RequestFile, Survey
 from batchwell.partial import PartialResult
@@ -74,8 +74,8 @@ class RequestWorkload(Workload):
             fault = Fault("model_not_supported", refusal.message, "body.model")
             raise InvalidBatchError([fault]) from None
 
-    def skip(self, rows: int, committed: pa.Schema, check: Callable[[], None]) -> None:
-        self._lines, self._next_row = self._file.lines(rows), rows
+    def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
+        self._lines, self._next_row = self._file.lines(done.rows), done.rows
 
     def take(self, rows: int, nbytes: int) -> Section | None:
         pending: list[_Pending] = []
@@ -122,7 +122,8 @@ class RequestWorkload(Workload):
         failed = len(pending) - failures.count(None)
         truncated = len(set(section.sent[result.truncated]))
         table = pa.table([lines, failures], results.SCHEMA)
-        return Outcome(table, failed, 0, truncated, section, prompt_tokens, completion_tokens)
+        counts = Counts(len(pending), failed, 0, truncated, prompt_tokens, completion_tokens)
+        return Outcome(table, counts, section)
 
     def advice(self) -> None:
         return None
