@@ -9,10 +9,10 @@ import pyarrow as pa
 from batchwell.celery_ext.app import App
 from batchwell.data.failures import Fields
 from batchwell.errors import ErrorBudgetError, PredictorError
-from batchwell.files import causes
+from batchwell.files import causes, truncation
 from batchwell.files.arrow import tables
 from batchwell.files.error_budget import ErrorBudget
-from batchwell.files.inflight import revisions
+from batchwell.files.inflight import revisions, tokenizer
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.pacing import Pacing
 from batchwell.files.inflight.window import Halt, Window
@@ -33,6 +33,8 @@ class Driver:
         self._reporter, self._report = reporter, reporter.report
         self._budget = ErrorBudget.of(plan.max_errors)
         self._window: Window | None = None
+        self.truncation: str | None = None
+        """Its note, if the model has cut many rows short."""
 
     def run(self, workload: Workload, workers: AbstractContextManager[object]) -> None:
         """Commit every row that the sink lacks. `workers` is entered once the ends are checked."""
@@ -48,12 +50,18 @@ class Driver:
                 if workload.schema is not first:
                     self._schema = sink.prepare(workload.schema)
                 sink.begin(model)
+                self._model = model
+                if self._plan.split:
+                    id = self._report.id
+                    limit = tokenizer.fetch(self._app, id, model.name, pinned, workload, check)
+                    workload.split_by(limit)
                 workload.skip(sink.counts, self._schema, check)
                 pacing = Pacing(model.name, self._plan.window, workload.step_bytes)
                 if workload.rows_in_memory is not None:
                     pacing.start_warm(self._app.store.cluster(), workload.rows_in_memory)
                 self._run_model(workload, pinned, pacing)
             self._require_error_budget(sink.counts, [])
+        self._note_truncation(is_end=True)
         if failed := sink.counts.failed:
             self._reporter.conclude(
                 f"{failed:,} of {sink.counts.rows:,} rows failed. {self.causes}"
@@ -84,6 +92,7 @@ class Driver:
             try:
                 for each in window.outcomes(self._reporter.check):
                     self._commit(each)
+                    self._note_truncation(is_end=False)
                     report.window = window.most_rows
                     if self._on_commit:
                         self._on_commit(each)
@@ -104,6 +113,12 @@ class Driver:
             self._sink.commit(tables.conform(done.table, schema), counts)
         finally:
             self._reporter.count(self._sink.counts)
+
+    def _note_truncation(self, is_end: bool) -> None:
+        if not self.truncation:
+            self.truncation = truncation.note(self._plan, self._model, self._sink.counts, is_end)
+            if self.truncation:
+                self._reporter.conclude(self.truncation)
 
     def _require_error_budget(self, counts: Counts, uncommitted: list[pa.Table]) -> None:
         tried = counts.rows - counts.empty

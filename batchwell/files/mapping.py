@@ -26,7 +26,7 @@ from batchwell.submit import admission
 
 _OPTIONS = {"column", "keep", "output_column", "limit", "max_errors", "window"}
 _OPTIONS |= {"paths", "by_reference", "encoding", "dtype", "infer_types", *prompt_options.NAMES}
-_OPTIONS |= {"truncated_column"}
+_OPTIONS |= {"split", "overlap", "pool", "truncated_column"}
 _LISTED_ROWS = 10
 
 
@@ -44,7 +44,6 @@ def run(
     plan = replace(_plan(frame, model, options), params=admission.checked_params(params))
     if error_column == "" or not isinstance(error_column, str | None):
         raise InputError(f"error_column is the name of a new column, not {error_column!r}.")
-    sink = FrameSink(frame, plan, error_column)
     report = replace(first_report(plan), input=f"a {type(table).__name__}", output=None)
     report.total = frame.rows if plan.limit is None else min(frame.rows, plan.limit)
     if on_progress is None and progress.is_watched():
@@ -52,6 +51,7 @@ def run(
     try:
         with Reporter(app.store, report, on_progress) as reporter:
             source = FrameSource(frame, plan, reporter.note, reporter.check)
+            sink = FrameSink(frame, plan, error_column, source.sent)
             to_read = replace(plan, column=source.column, keep=[])
             driver = Driver(app, plan, reporter, sink)
             with closing(TableWorkload(source, to_read, pydantic_model)) as workload:
@@ -60,6 +60,8 @@ def run(
         with suppress(RedisUnavailableError):  # It all expires in time.
             job_list.free_sections(app.backend, report.id, app.store.reports.sections(report.id))
             app.store.reports.remove(report.id)
+    if driver.truncation and on_progress is None and not plan.truncated_column:
+        warnings.warn(driver.truncation, RuntimeWarning, stacklevel=3)
     if report.failed and not error_column:
         warnings.warn(_about_failures(sink, driver.causes), RuntimeWarning, stacklevel=3)
     return sink.result()
@@ -68,6 +70,11 @@ def run(
 def _plan(frame: Frame, model: str | None, options: dict[str, Any]) -> Plan:
     options = {name: value for name, value in options.items() if value is not None}
     for name in sorted(options.keys() - _OPTIONS):
+        if name == "update":
+            raise InputError(
+                "map has no earlier output to update. Save the table, and use "
+                "client.run(input, output, update=True)."
+            )
         if name in (*Plan.__struct_fields__, "detach"):
             raise InputError(f"The option {name!r} is for files, and map has none. Use client.run.")
         choices = [*_OPTIONS, "on_progress", "error_column"]

@@ -13,6 +13,7 @@ from msgspec import Meta
 
 from batchwell.data.formats import Format
 from batchwell.errors import InputError, suggest
+from batchwell.files import split_options
 from batchwell.files.error_budget import ErrorBudget
 from batchwell.files.prompts import options as prompt_options
 from batchwell.files.prompts.template import Template
@@ -170,6 +171,7 @@ def loads(data: str | bytes) -> Plan:
         for name in sorted(msgspec.to_builtins(plan).keys() - _FOR_A_BATCH):
             flag = {"params": "param"}.get(name, name).replace("_", "-")
             raise InputError(f"--{flag} does not go with a batch, whose lines say what they ask.")
+    split_options.check(plan)
     if plan.update and plan.overwrite:
         raise InputError("Give --update to reuse what the output holds, or --overwrite. Not both.")
     if plan.prompt is not None:

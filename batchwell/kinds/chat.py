@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, ClassVar
 
+from batchwell.data.text_limit import TextLimit
 from batchwell.kinds.kind import Kind
 from batchwell.kinds.llm import answers, rows
 from batchwell.kinds.llm.backend import Backend, ChatParams, Finish, Prompt, Raw
@@ -32,6 +33,9 @@ class Chat(Kind[ChatParams]):
 
     def check_params(self, **params: Any) -> None:
         self._checks.of_call(self.params(params))
+
+    def text_limit(self, **params: Any) -> TextLimit:
+        return self._backend.text_limit(self.params(params))
 
     async def predict_row(self, row: Any, **params: Any) -> Any:
         prompt, asked = await self._read(row, params)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batchwell.data import batches
+from batchwell.data.text_limit import TextLimit
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds.accel.graphs import Forward
 from batchwell.kinds.autotune import precision
@@ -50,6 +51,9 @@ class Classifier(SequenceModel[LabelParams]):
 
     def prepare(self, batch: Any, **params: Any) -> list[Tokens]:
         return self._filled(self._tokenizer.encode(list(map(_text_or_pair, batches.rows(batch)))))
+
+    def text_limit(self, **params: Any) -> TextLimit:
+        return self._tokenizer.text_limit(self._tokenizer.limit)
 
     def _sample_rows(self, texts: list[str]) -> list[Tokens]:
         return self._tokenizer.encode([*texts, *_paired(texts[::8])])

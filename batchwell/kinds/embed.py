@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from batchwell.config.settings import DEFAULT_SOURCE
+from batchwell.data.text_limit import TextLimit
 from batchwell.errors import InputError, ModelLoadError, suggest
 from batchwell.kinds.accel import transfers
 from batchwell.kinds.accel.graphs import Forward
@@ -93,6 +94,9 @@ class Embedder(Encoder[EmbedParams]):
         if asked.count_tokens:
             more["token_count"] = np.fromiter(map(len, batch), np.int64)
         return {"vector": vectors, **more} if more else vectors
+
+    def text_limit(self, **params: Any) -> TextLimit:
+        return self._inputs.text_limit(self._prefix(self.params(params)))
 
     def _sample_rows(self, texts: list[str]) -> list[Tokens]:
         return self.prepare(texts)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batchwell.data.text_limit import TextLimit
 from batchwell.errors import ModelLoadError
 from batchwell.kinds.autotune import precision
 from batchwell.kinds.hf import pretrained, words
@@ -68,6 +69,9 @@ class EntityFinder(Encoder[EntityParams]):
     def prepare(self, batch: Any, **params: Any) -> list[_Text]:
         texts = list(map(pretrained.text, pretrained.rows_of(batch, "texts")))
         return list(map(self._text, texts, self._rust.encode_batch(texts)))
+
+    def text_limit(self, **params: Any) -> TextLimit:
+        return self._tokenizer.text_limit(self._longest)
 
     def cost(self, row: Any) -> int:
         return sum(map(len, row.windows.tokens))

@@ -14,6 +14,7 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
+from batchwell.data.text_limit import TextLimit
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds.accel import rotary
 from batchwell.kinds.autotune import precision
@@ -105,6 +106,11 @@ class Generator(Tuned[GenerateParams]):
         asked, rows = self.params(params), pretrained.rows_of(batch, "texts")
         encoded = self._tokenizer.encode([asked.prefix + pretrained.text(row) for row in rows])
         return [self._prompt(tokens, asked) for tokens in encoded]
+
+    def text_limit(self, **params: Any) -> TextLimit:
+        asked = self.params(params)
+        room = self._positions - asked.max_new_tokens if self._is_causal else self._tokenizer.limit
+        return self._tokenizer.text_limit(room, asked.prefix)
 
     def is_truncated(self, row: _Prompt) -> bool:
         return row.is_truncated

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 import torch
 
+from batchwell.data.text_limit import TextLimit
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds.classify import LOADER, SequenceModel
 from batchwell.kinds.hf import labels, pretrained
@@ -71,6 +72,12 @@ class ZeroShotClassifier(SequenceModel[ZeroShotParams]):
     def prepare(self, batch: Any, **params: Any) -> list[list[Tokens]]:
         texts = list(map(pretrained.text, pretrained.rows_of(batch, "texts")))
         return self._tokenizer.encode_pairs(texts, self.params(params).hypotheses)
+
+    def text_limit(self, **params: Any) -> TextLimit:
+        tokenizer = self._tokenizer
+        longest = max(len(tokenizer.whole(each)) for each in self.params(params).hypotheses)
+        special = tokenizer.wrapper.num_special_tokens_to_add(pair=True)
+        return tokenizer.text_limit(tokenizer.limit - special - longest, add_special=False)
 
     def _sample_rows(self, texts: list[str]) -> list[Tokens]:
         topics = cycle(["travel", "money", "sport", "science", "a complaint"])

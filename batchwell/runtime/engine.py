@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from batchwell.data import batches, failures, unsendable, wire
+from batchwell.data import batches, failures, text_limit, unsendable, wire
 from batchwell.data.batches import Batch
 from batchwell.data.failures import Failure, Fields
 from batchwell.data.work import Lane, WorkKind
@@ -65,6 +65,10 @@ class Engine:
     def _prepare(self, work: RunState, body: wire.Buffer) -> None:
         run, is_stream = work.run, work.run.kind is WorkKind.STREAM
         work.params = wire.loads(run.params)
+        if run.kind is WorkKind.SECTION and work.params.pop(text_limit.PARAM, None):
+            work.outputs.append((np.arange(1), [self._model.text_limit(work.params)]))
+            self._reply(work)
+            return
         self._model.check(work.params, is_stream)
         work.batch = batches.as_batch(wire.loads(body))
         if batches.count(work.batch) != run.rows:

@@ -151,6 +151,16 @@ class LoadedModel:
         except InputError as error:
             raise failures.of_params(f"Model {self.name!r}: {error}") from None
 
+    def text_limit(self, params: dict[str, Any]) -> bytes:
+        """Its `TextLimit` with these parameters, packed."""
+        self.check(params)
+        try:
+            if (limit := self._of_kind("text_limit", None)) is None:
+                raise InputError("it has no tokenizer.")
+            return limit(**params).packed()
+        except InputError as error:
+            raise InputError(f"--split cannot count tokens for {self.name!r}: {error}") from None
+
     def read(self, batch: Batch) -> Batch:
         """The rows, with each file's contents in place of its name."""
         return self._references.read(batch)

@@ -75,7 +75,9 @@ class ReplicaSet(Runner):
         outcome = "requests" if work.kind.lane is Lane.INTERACTIVE else "chunks"
         try:
             outputs = self._run_through_crashes(replica, work, threads)
-            self._output_bytes = max(len(outputs.body) / (work.rows or 1), self._output_bytes / 2)
+            if outputs.started:  # Otherwise the body is no model's output, and may be a tokenizer.
+                row_bytes = len(outputs.body) / (work.rows or 1)
+                self._output_bytes = max(row_bytes, self._output_bytes / 2)
             if work.sent and outputs.started:
                 with self._lock:
                     self._meter.add_wait(work.kind.lane, outputs.started - work.sent)

@@ -115,6 +115,15 @@ def spread(array: pa.Array, places: Any, rows: int) -> pa.Array:
     return array.take(pa.array(indices, mask=indices < 0))
 
 
+def repeated(column: pa.Array | pa.ChunkedArray, rows: np.ndarray) -> pa.Array | pa.ChunkedArray:
+    """The values at these indices, whatever their type."""
+    with suppress(pa.ArrowNotImplementedError, pa.ArrowInvalid):  # Views, or more than 2 GiB.
+        return column.take(rows)
+    chunked = column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
+    pieces = (chunk for row in rows.tolist() for chunk in chunked[row : row + 1].chunks)
+    return pa.chunked_array(pieces, column.type)
+
+
 def as_json(values: Sequence[Any], kind: pa.DataType) -> pa.Array:
     texts = [None if value is None else _encode(value) for value in values]
     for at, text in enumerate(texts):

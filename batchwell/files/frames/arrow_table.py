@@ -1,7 +1,9 @@
 """Arrow's tables and record batches."""
 
+import numpy as np
 import pyarrow as pa
 
+from batchwell.files.arrow import cells
 from batchwell.files.frames.frame import Column, Frame, meant
 
 
@@ -12,6 +14,13 @@ class ArrowFrame(Frame):
     def read(self, at: int, start: int, stop: int) -> Column:
         # Where pandas has not defined its types, only the field tells of one.
         return meant(self._table.column(at)[start:stop], self._table.field(at))
+
+    def repeated(self, kept: list[int] | None, rows: np.ndarray) -> Frame:
+        table = self._table if kept is None else self._table.select(kept)
+        columns = [cells.repeated(column, rows) for column in table.columns]
+        if isinstance(table, pa.RecordBatch):
+            columns = [c if isinstance(c, pa.Array) else c.combine_chunks() for c in columns]
+        return ArrowFrame(type(table).from_arrays(columns, schema=table.schema))
 
     def extended(self, kept: list[int] | None, added: pa.Table) -> pa.Table | pa.RecordBatch:
         table = (self._table if kept is None else self._table.select(kept))[: len(added)]

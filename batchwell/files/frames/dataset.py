@@ -6,6 +6,7 @@ from typing import Any
 from uuid import uuid4
 
 import datasets
+import numpy as np
 import pyarrow as pa
 
 from batchwell.data.series import FILE_FEATURES
@@ -30,6 +31,11 @@ class DatasetFrame(Frame):
             self._columns[at] = self._dataset.with_format("arrow").select_columns(self.names[at])
         column = self._columns[at][start:stop].column(0)
         return list(map(_file, column.to_pylist())) if self.names[at] in self._media else column
+
+    def repeated(self, kept: list[int] | None, rows: np.ndarray) -> Frame:
+        names = self.names if kept is None else [self.names[at] for at in kept]
+        found = self._dataset.select(rows, keep_in_memory=True, new_fingerprint=uuid4().hex)
+        return DatasetFrame(found.select_columns(names))
 
     def extended(self, kept: list[int] | None, added: pa.Table) -> datasets.Dataset:
         names = self.names if kept is None else [self.names[at] for at in kept]

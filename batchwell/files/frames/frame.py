@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from batchwell.errors import InputError
@@ -24,6 +25,9 @@ class Frame(Protocol):
 
     def extended(self, kept: list[int] | None, added: pa.Table) -> Any:
         """A new table of the library's: the kept columns, cut to the length of the added ones."""
+
+    def repeated(self, kept: list[int] | None, rows: np.ndarray) -> "Frame":
+        """The kept columns, with the rows at these places."""
 
     def name_of(self, label: Any) -> Any:
         """The name of the column that has this label. Anything else comes back as it is."""

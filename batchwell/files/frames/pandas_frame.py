@@ -39,6 +39,9 @@ class PandasFrame(Frame):
         values[column.isna().to_numpy()] = None
         return values.tolist()
 
+    def repeated(self, kept: list[int] | None, rows: np.ndarray) -> Frame:
+        return PandasFrame(self._frame.iloc[:, slice(None) if kept is None else kept].iloc[rows])
+
     def extended(self, kept: list[int] | None, added: pa.Table) -> pd.DataFrame:
         frame = self._frame.iloc[: len(added), slice(None) if kept is None else kept]
         # Before pandas 3, a shallow copy would share its later changes with the input.

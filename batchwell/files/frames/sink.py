@@ -1,6 +1,6 @@
 """Memory as a job's sink. It holds only the outputs, which then join the table's own columns."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import pyarrow as pa
 from batchwell.data.answer_schemas import quoted
 from batchwell.errors import InputError
 from batchwell.files import causes
-from batchwell.files.arrow import cells, columns, tables
+from batchwell.files.arrow import cells, columns, passage_columns, tables
 from batchwell.files.frames.frame import Frame
 from batchwell.files.output import layout, number_types
 from batchwell.files.output.manifest import Counts, ModelVersion
@@ -18,7 +18,10 @@ from batchwell.files.plan import Plan
 
 
 class FrameSink(Sink):
-    def __init__(self, frame: Frame, plan: Plan, error_column: str | None) -> None:
+    def __init__(
+        self, frame: Frame, plan: Plan, error_column: str | None, sent: Collection[str]
+    ) -> None:
+        """`sent` has the columns that the model gets."""
         self._frame, self._plan, self._error_column = frame, plan, error_column
         self._kept, self._names = None, frame.names
         if plan.keep is not None:
@@ -26,6 +29,12 @@ class FrameSink(Sink):
             self._kept = [
                 at for kept in self._names for at, n in enumerate(frame.names) if n == kept
             ]
+        self._own = passage_columns.SCHEMA.names if plan.split and not plan.pool else []
+        if self._own:
+            if plan.keep is None and not plan.paths:
+                self._kept = [at for at, name in enumerate(frame.names) if name not in sent]
+                self._names = [frame.names[at] for at in self._kept]
+            self._names = [*passage_columns.require_free(self._names), *self._own]
         self._parts: list[pa.Table] = []
         self.counts = Counts()
 
@@ -61,10 +70,14 @@ class FrameSink(Sink):
         added = pa.concat_tables(
             self._laid_out(tables.conform(part, schema)) for part in parts or [tables.empty(schema)]
         )
-        return self._frame.extended(self._kept, added)
+        if not self._own:
+            return self._frame.extended(self._kept, added)
+        documents = np.cumsum(added[passage_columns.INDEX].to_numpy() == 0) - 1
+        return self._frame.repeated(self._kept, documents).extended(None, added)
 
     def _laid_out(self, part: pa.Table) -> pa.Table:
-        added = layout.added(part, self._plan, self._names)
+        added = {name: part[name] for name in self._own}
+        added |= layout.added(part, self._plan, self._names)
         if self._error_column:
             failed = causes.failures([part])
             texts = pa.array([each.cause + quoted(each.answer) for each in failed], pa.string())

@@ -42,7 +42,8 @@ class FrameSource(RowSource):
             inputs = Prompt(plan, heading.column_names).inputs
         else:
             inputs = selection.inputs(self.column, heading) if frame.names else {}
-        self._sent = {name: place_of(name, frame.names) for name in inputs.values()}
+        self.sent = {name: place_of(name, frame.names) for name in inputs.values()}
+        """The place of each column that the model gets."""
 
     def fragments(self) -> Fragments:
         step = self._frame.rows_at_once or self._rows or 1
@@ -81,7 +82,7 @@ class FrameSource(RowSource):
 
     def _cut(self, start: int, stop: int) -> Iterator[pa.Table]:
         read, faults, rows = {}, dict[int, str](), stop - start
-        for name, at in self._sent.items():
+        for name, at in self.sent.items():
             read[name], found = self._read(at, start, stop)
             faults = found | faults
         nbytes = sum(column.nbytes for column in read.values())

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,9 @@ class Outcome(NamedTuple):
     def first_results(self, most: int) -> Iterator[tuple[str | None, Any]]:
         """The input, as the error file would quote it, and the output of rows that have one."""
         outputs, _ = layout.split(self.table)
-        with_outputs = (at for at in map(int, self.section.sent) if outputs[at].is_valid)
+        with_outputs = (
+            at for at, _ in groupby(map(int, self.section.sent)) if outputs[at].is_valid
+        )
         for at in islice(with_outputs, most):
             with suppress(OverflowError, ValueError):  # Such as a date that Python cannot hold.
                 yield _shown(self.section, at), outputs[at].as_py()

@@ -20,7 +20,7 @@ from batchwell.files.inflight import chunks
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.pacing import SECTIONS, Pacing
 from batchwell.files.inflight.sections import InFlight
-from batchwell.files.inflight.workload import Workload
+from batchwell.files.inflight.workload import Sections
 from batchwell.results import job_list
 from batchwell.results.handle import Handle
 from batchwell.results.waiter import Deadline
@@ -44,7 +44,7 @@ class Window:
         app: App,
         id: str,
         revisions: dict[str, str | None],
-        workload: Workload,
+        workload: Sections,
         causes: Causes,
         pacing: Pacing,
     ) -> None:

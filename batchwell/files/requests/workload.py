@@ -74,6 +74,9 @@ class RequestWorkload(Workload):
             fault = Fault("model_not_supported", refusal.message, "body.model")
             raise InvalidBatchError([fault]) from None
 
+    def split_by(self, limit: object) -> None:
+        """A batch has no --split."""
+
     def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
         self._lines, self._next_row = self._file.lines(done.rows), done.rows
 

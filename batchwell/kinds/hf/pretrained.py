@@ -12,6 +12,7 @@ from tokenizers import normalizers
 from torch import Tensor
 
 from batchwell.config.settings import ModelSettings
+from batchwell.data.text_limit import TextLimit
 from batchwell.errors import InputError, ModelLoadError
 from batchwell.kinds.accel import transfers
 from batchwell.weights import detection
@@ -212,6 +213,20 @@ class Tokenizer:
         kept = self._rust.encode(text, add_special_tokens=False)
         pieces = [kept, *kept.overflowing][:: -1 if self.wrapper.truncation_side == "left" else 1]
         return [id for piece in pieces for id in piece.ids]
+
+    def text_limit(
+        self, tokens: int, before: str = "", after: str = "", add_special: bool = True
+    ) -> TextLimit:
+        """For a text that is encoded between those two, and may then have so many tokens."""
+        if self._rust is None:
+            raise InputError("its tokenizer is in Python, and cannot be sent to a caller.")
+        return TextLimit(
+            tokenizer=self._rust.to_str(),
+            tokens=tokens - add_special * self._rust.num_special_tokens_to_add(False),
+            before=before,
+            after=after,
+            spells_special=self._rust.encode_special_tokens,
+        )
 
     def _encode_long_pair(self, pair: tuple[str, str]) -> Any:
         """Given both texts, `tokenizers` pairs each piece that it cuts from one with every piece of

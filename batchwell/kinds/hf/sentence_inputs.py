@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from batchwell.config.settings import ModelSettings
+from batchwell.data.text_limit import MARK, TextLimit
 from batchwell.errors import ModelLoadError
 from batchwell.kinds.hf.pretrained import Tokenizer, Tokens
 
@@ -105,6 +106,13 @@ class Inputs:
             for tokens in full:
                 tokens[-len(end) :] = end[-len(tokens) :]
         return encoded
+
+    def text_limit(self, prompt: str) -> TextLimit:
+        tokenizer = self.tokenizer
+        if not self.has_template:
+            return tokenizer.text_limit(tokenizer.limit, prompt)
+        before, _, after = self._render([MARK], prompt).rpartition(MARK)
+        return tokenizer.text_limit(tokenizer.limit, before, after, add_special=False)
 
     def _render(self, texts: Sequence[str], prompt: str = "") -> str:
         turns = [("system", prompt)] * bool(prompt) + list(zip(self._roles, texts, strict=True))

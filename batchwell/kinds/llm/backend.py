@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol
 import msgspec
 from msgspec import Meta
 
+from batchwell.data.text_limit import TextLimit
+
 KEPT_CONSTRAINTS = 256
 """How many stay compiled. Each row in flight may have its own."""
 
@@ -52,6 +54,7 @@ class Raw(NamedTuple):
 
 Prompt = list[Message] | Raw
 RAW_EXAMPLE = {"prompt": "The capital of France is"}
+NO_TOKENIZER = "its tokenizer is on its server. Split the texts first, or use no url or engine."
 NO_TEMPLATE = (
     "The model has no chat template, so it cannot answer a message. Use its instruct version, or "
     'have it continue a text: with /v1/completions, or with a row such as {"prompt": "Once"}.'
@@ -75,6 +78,9 @@ class Backend(Protocol):
 
     def check(self, asked: ChatParams) -> None:
         """Raise `InputError` for parameters that no row could run with."""
+
+    def text_limit(self, asked: ChatParams) -> TextLimit:
+        """For a user's message, which leaves room for the answer. It may raise `InputError`."""
 
     def complete(
         self, prompt: Prompt, asked: ChatParams, is_stream: bool

@@ -16,11 +16,13 @@ from pathlib import Path
 from typing import Any
 
 from batchwell.data import failures
+from batchwell.data.text_limit import TextLimit
 from batchwell.errors import InputError, ModelLoadError, PredictorError
 from batchwell.kinds.kind import Kind
 from batchwell.kinds.llm import special_tokens
 from batchwell.kinds.llm.backend import (
     NO_TEMPLATE,
+    NO_TOKENIZER,
     RAW_EXAMPLE,
     Backend,
     ChatParams,
@@ -79,6 +81,9 @@ class Served:
     def check(self, asked: ChatParams) -> None:
         """An engine judges a schema only with a row. This refuses what cannot even be sent."""
         self._engine.fields(asked)
+
+    def text_limit(self, asked: ChatParams) -> TextLimit:
+        raise InputError(NO_TOKENIZER)
 
     def complete(
         self, prompt: Prompt, asked: ChatParams, is_stream: bool

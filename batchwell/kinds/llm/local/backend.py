@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from batchwell.data import failures
+from batchwell.data.text_limit import TextLimit
 from batchwell.errors import InputError
 from batchwell.kinds.hf import pretrained
 from batchwell.kinds.kind import Kind
@@ -38,7 +39,7 @@ class Local:
     def __init__(self, kind: Kind[Any], folder: Path, device: torch.device) -> None:
         settings = kind.settings
         exact = pretrained.model("AutoModelForCausalLM", folder, settings)
-        tokenizer = pretrained.Tokenizer(folder, settings, exact)
+        self._tokenizer = tokenizer = pretrained.Tokenizer(folder, settings, exact)
         tokenizer.stop_truncating()
         self._vocabulary = Vocabulary(tokenizer.wrapper, exact)
         self._template = Template(tokenizer.wrapper, self._vocabulary.ends)
@@ -58,6 +59,11 @@ class Local:
 
     def check(self, asked: ChatParams) -> None:
         self._constraints.compiled(asked)
+
+    def text_limit(self, asked: ChatParams) -> TextLimit:
+        room = self._context - (asked.max_new_tokens or self._context // 2)
+        before, after = self._template.around(asked.system)
+        return self._tokenizer.text_limit(room, before, after, add_special=False)
 
     async def complete(
         self, prompt: Prompt, asked: ChatParams, is_stream: bool

@@ -12,6 +12,7 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from batchwell.data import failures
+from batchwell.data.text_limit import MARK
 from batchwell.errors import InputError
 from batchwell.kinds.llm.backend import NO_TEMPLATE, Message, Prompt, Raw
 from batchwell.kinds.llm.special_tokens import is_control
@@ -54,6 +55,15 @@ class Template:
         if isinstance(given := prompt.text_or_ids, list):
             return given
         return self._rust.encode_batch_fast([given])[0].ids
+
+    def around(self, system: str | None) -> tuple[str, str]:
+        """What stands before a user's one message, and after it."""
+        if not self._wrapper.chat_template:
+            raise InputError(NO_TEMPLATE)
+        turns = [Message("system", system)] if system is not None else []
+        turns.append(Message("user", MARK))
+        before, _, after = self._render(turns, [each.content for each in turns]).rpartition(MARK)
+        return before, after
 
     def _encode_messages(self, messages: list[Message]) -> list[int]:
         if not self._wrapper.chat_template:

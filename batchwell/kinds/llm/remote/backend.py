@@ -12,10 +12,18 @@ from functools import partial
 from typing import Any
 
 from batchwell.config.settings import ModelSettings
-from batchwell.errors import BatchwellError, ModelLoadError
+from batchwell.data.text_limit import TextLimit
+from batchwell.errors import BatchwellError, InputError, ModelLoadError
 from batchwell.kinds.kind import Kind
 from batchwell.kinds.llm import special_tokens
-from batchwell.kinds.llm.backend import RAW_EXAMPLE, Backend, ChatParams, Finish, Prompt
+from batchwell.kinds.llm.backend import (
+    NO_TOKENIZER,
+    RAW_EXAMPLE,
+    Backend,
+    ChatParams,
+    Finish,
+    Prompt,
+)
 from batchwell.kinds.llm.remote import api, faults, response_format
 from batchwell.kinds.llm.remote.retries import Retries
 
@@ -66,6 +74,9 @@ class Remote:
 
     def check(self, asked: ChatParams) -> None:
         """Only the server knows what it takes."""
+
+    def text_limit(self, asked: ChatParams) -> TextLimit:
+        raise InputError(NO_TOKENIZER)
 
     async def complete(
         self, prompt: Prompt, asked: ChatParams, is_stream: bool
