@@ -2,7 +2,7 @@ import gc
 import os
 import signal
 import urllib.request
-from contextlib import suppress
+from contextlib import closing, suppress
 from unittest import mock
 
 import fsspec
@@ -178,3 +178,21 @@ def s3(tmp_path_factory):
             yield store
     finally:
         children.stop([server])
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    from benchmarks.postgres_server import private_postgres
+
+    program("postgres")
+    with private_postgres("fsync=off") as url:
+        yield url
+
+
+@pytest.fixture
+def database(postgres_server):
+    """An empty database, in which pgvector can be installed."""
+    from postgres import Database
+
+    with closing(Database(postgres_server)) as database:
+        yield database

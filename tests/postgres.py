@@ -1,0 +1,40 @@
+"""A database of a test's own, on a real server."""
+
+from itertools import count
+
+import psycopg
+
+_numbers = count()
+
+
+class Database:
+    def __init__(self, server_url):
+        name = f"test_{next(_numbers)}"
+        with psycopg.connect(server_url, autocommit=True) as server:
+            server.execute(f"CREATE DATABASE {name}")
+        self.url = f"{server_url.rpartition('/')[0]}/{name}"
+        self.connection = psycopg.connect(self.url, autocommit=True)
+
+    def run(self, statement, *values):
+        """Its rows, if it has any."""
+        cursor = self.connection.execute(statement, values or None)
+        return cursor.fetchall() if cursor.description else None
+
+    def value(self, statement, *values):
+        return self.run(statement, *values)[0][0]
+
+    def types(self, table):
+        return dict(
+            self.run(
+                "SELECT attname, format_type(atttypid, atttypmod) FROM pg_attribute"
+                " WHERE attrelid = %s::regclass AND attnum > 0 AND NOT attisdropped",
+                table,
+            )
+        )
+
+    def tables(self):
+        names = self.run("SELECT relname FROM pg_stat_user_tables WHERE schemaname !~ '^pg_'")
+        return sorted(name for (name,) in names)
+
+    def close(self):
+        self.connection.close()
