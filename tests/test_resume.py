@@ -238,7 +238,7 @@ def test_a_damaged_or_newer_checkpoint_is_refused(cluster, tmp_path):
     part.write_bytes(part.read_bytes()[:-40])
     with pytest.raises(WireError, match=r"damaged.*--restart"):
         cluster.client.run(input, output, params=params)
-    (folder / "manifest.json").write_text('{"version": 2}')
+    (folder / "manifest.json").write_text('{"version": 3}')
     with pytest.raises(WireError, match="Upgrade"):
         cluster.client.run(input, output, params=params)
     assert cluster.client.run(input, output, restart=True).done == 500

@@ -77,6 +77,15 @@ class Causes:
             failure.traceback, failure.same_as = None, first_row
         return msgspec.json.encode(failure) + b"\n"
 
+    def again(self, row: int, line: bytes) -> bytes:
+        """The line of a row that fails as the one with this `line` has."""
+        failure = _decode(line)
+        if failure.traceback:
+            failure.traceback, failure.same_as = None, failure.row
+        failure.row = row
+        self._count(failure)
+        return msgspec.json.encode(failure) + b"\n"
+
     def commonest(self) -> Cause:
         return max(self._by_key.values(), key=attrgetter("rows"))
 

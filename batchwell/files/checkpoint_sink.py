@@ -1,7 +1,8 @@
 """A checkpoint as a job's sink. A later run goes on from the rows that it holds."""
 
+from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -9,12 +10,14 @@ from msgspec.structs import replace
 from batchwell.celery_ext.app import App
 from batchwell.errors import ConfigError, RedisUnavailableError, WireError
 from batchwell.files import resuming
+from batchwell.files.arrow.tables import DIGEST, OUTPUT, TRUNCATED
 from batchwell.files.inflight import revisions
 from batchwell.files.input.source import Source
+from batchwell.files.input.spool import Spool
 from batchwell.files.output.checkpoint import Checkpoint
 from batchwell.files.output.manifest import Counts, Input, Manifest, ModelVersion
 from batchwell.files.output.sink import Sink
-from batchwell.files.plan import Plan
+from batchwell.files.plan import STDIN, Plan
 from batchwell.files.reporter import Reporter
 from batchwell.results import job_list
 from batchwell.storage import places
@@ -32,6 +35,7 @@ class CheckpointSink(ExitStack, Sink):
         self._app, self._plan, self._source, self._checkpoint = app, plan, source, checkpoint
         self._reporter, self._report = reporter, reporter.report
         self._earlier_model: ModelVersion | None = None
+        self._abandoned: tuple[Manifest, Spool] | None = None
         self.counts = self._last_healthy = Counts()
         """`_last_healthy` is the counts after the last section in which most rows succeeded."""
 
@@ -46,12 +50,13 @@ class CheckpointSink(ExitStack, Sink):
         # A detached job that another worker has taken up is not to start again.
         restarts = self._plan.restart and not (found and found.job == self._report.id)
         goes_on = found and not restarts and (found.counts.rows or found.state == "written")
-        if found and goes_on:
-            resuming.require_same_work(found, self._plan, self._source)
+        if found and goes_on and self._is_same_work(found):
             self._report.model, self._report.resumed = found.model.name, found.counts.rows
             self._reporter.count(found.counts)
             self._manifest, self._earlier_model = found, found.model
             self.counts = self._last_healthy = found.counts
+        else:
+            goes_on = False
         if found:
             job_list.take_over(self._app.backend, found.job, self._report.id)
         if not goes_on:
@@ -62,6 +67,7 @@ class CheckpointSink(ExitStack, Sink):
 
     def prepare(self, schema: pa.Schema) -> pa.Schema:
         self._checkpoint.resume(self.counts.rows, schema)
+        self._own_schema = schema
         self.require_fit(self._checkpoint.schema)  # Before the input is read for its fingerprint.
         self._input = Input(list(map(places.shown, self._plan.input)), self._source.fingerprint())
         return self._checkpoint.schema
@@ -72,8 +78,13 @@ class CheckpointSink(ExitStack, Sink):
     def begin(self, model: ModelVersion) -> None:
         earlier = self._earlier_model
         if earlier and earlier.kind is None:
-            earlier.kind = resuming.unstated_kind(self._checkpoint.schema, model)
+            earlier.kind = resuming.unstated_kind(self._checkpoint.schema.field(OUTPUT).type, model)
+        if earlier and self._plan.update and (change := resuming.model_change(earlier, model)):
+            self._reporter.note(f"The job that was stopped starts again, as {change}.")
+            self._start_again()
+            earlier = None
         self._manifest = Manifest(
+            version=1 if {DIGEST, TRUNCATED}.isdisjoint(self._own_schema.names) else 2,
             batchwell=__version__,
             job=self._report.id,
             input=self._input,
@@ -105,3 +116,33 @@ class CheckpointSink(ExitStack, Sink):
         self._checkpoint.roll_back(replace(self._manifest, counts=self._last_healthy))
         self.counts = self._last_healthy
         return ""
+
+    def abandoned_rows(self) -> Iterator[pa.Table]:
+        """Those of a stopped job that this one could not resume, if their outputs still hold."""
+        if self._abandoned:
+            then, rows = self._abandoned
+            if not resuming.why_not_reusable(then, self._plan, self._manifest.model):
+                yield from rows.replay()
+            rows.close()
+
+    def _is_same_work(self, found: Manifest) -> bool:
+        """If not, only --update goes on: nobody is there to give --restart to a nightly job."""
+        try:
+            resuming.require_same_work(found, self._plan, self._source)
+        except resuming.ChangedError as error:
+            if not self._plan.update or self._plan.input == [STDIN]:  # It has been read by now.
+                raise
+            self._reporter.note(f"The job that was stopped starts again, as {error.change}.")
+            self._checkpoint.resume(found.counts.rows, pa.schema([]))
+            self._abandoned = found, (rows := self.enter_context(closing(Spool())))
+            usable = (table for table in self.tables() if DIGEST in table.column_names)
+            deque(rows.fill(table.select([DIGEST, OUTPUT, TRUNCATED]) for table in usable), 0)
+            return False
+        return True
+
+    def _start_again(self) -> None:
+        self._checkpoint.clear()
+        self._checkpoint.resume(0, self._own_schema)
+        self.counts = self._last_healthy = Counts()
+        self._report.resumed = self._report.done = 0
+        self._reporter.count(self.counts)

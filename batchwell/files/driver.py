@@ -41,9 +41,6 @@ class Driver:
         sink, check = self._sink, self._reporter.check
         with self._advising(workload):
             self._schema = sink.prepare(first := workload.schema)
-            self.causes = causes.Causes(
-                causes.failures(sink.tables() if sink.counts.failed else ())
-            )
             with workers:
                 model, pinned = revisions.await_model(self._app.store, workload.model, check)
                 workload.begin(model)
@@ -55,6 +52,10 @@ class Driver:
                     id = self._report.id
                     limit = tokenizer.fetch(self._app, id, model.name, pinned, workload, check)
                     workload.split_by(limit)
+                if not sink.counts.rows:  # It may have dropped those of another model.
+                    self._schema = workload.schema
+                failed_before = sink.tables() if sink.counts.failed else ()
+                self.causes = causes.Causes(causes.failures(failed_before))
                 workload.skip(sink.counts, self._schema, check)
                 pacing = Pacing(model.name, self._plan.window, workload.step_bytes)
                 if workload.rows_in_memory is not None:

@@ -55,7 +55,7 @@ def run(
         source = Source(to_read, to.place, roots, reporter.note, reporter.check, transcribes)
         with FileSink(app, plan, reporter, source, to) as sink:
             if sink.open():
-                with closing(_workload(source, to_read, pydantic_model)) as workload:
+                with closing(_workload(source, sink, to_read, pydantic_model)) as workload:
                     driver = Driver(app, plan, reporter, sink, on_commit)
                     driver.run(workload, workers or nullcontext())
                 sink.finish()
@@ -63,9 +63,9 @@ def run(
     return reporter.report
 
 
-def _workload(source: Source, plan: Plan, pydantic_model: Any) -> Workload:
+def _workload(source: Source, sink: FileSink, plan: Plan, pydantic_model: Any) -> Workload:
     if plan.format != OPENAI_BATCH:
-        return TableWorkload(source, plan, pydantic_model)
+        return sink.tracked(TableWorkload(source, plan, pydantic_model))
     file = RequestFile(source, plan.limit)
     return RequestWorkload(file, file.survey(), plan.model)
 
@@ -76,6 +76,6 @@ def _destination(plan: Plan, access: Access | None) -> Destination:
         return kind(plan)
     access.write.require(plan.output)  # Before any request to an object store.
     to = kind(plan)
-    for place in (to.place, to.partial, to.manifest, to.errors):
+    for place in (to.place, to.partial, to.manifest, to.errors, to.digests):
         access.write.require(place.location)
     return to

@@ -1,13 +1,12 @@
 """Refuses to put rows from two inputs, models or sets of options in one output."""
 
 import json
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
 from batchwell.errors import InputError
 from batchwell.files.arrow import cells
-from batchwell.files.arrow.tables import OUTPUT
 from batchwell.files.input.source import Source
 from batchwell.files.output.manifest import Manifest, ModelVersion
 from batchwell.files.plan import Plan
@@ -21,20 +20,31 @@ _SHOWN_CHARACTERS = 100
 class ChangedError(InputError):
     """The job can only start again."""
 
+    change: str
+
+    @classmethod
+    def of(cls, plan: Plan, change: str) -> Self:
+        error = cls(
+            f"Cannot resume {places.shown(plan.output)}: {change}. Change it back, or give "
+            "--restart to drop the rows that are done."
+        )
+        error.change = change
+        return error
+
 
 def require_same_work(manifest: Manifest, plan: Plan, source: Source) -> None:
     if plan.model not in (None, manifest.model.name):
-        raise _changed(plan, f"the model was {manifest.model.name}, and is now {plan.model}")
+        raise ChangedError.of(plan, f"the model was {manifest.model.name}, and is now {plan.model}")
     if changes := option_changes(manifest.options, plan.deciding):
-        raise _changed(plan, changes)
+        raise ChangedError.of(plan, changes)
     if not source.matches(manifest.input.fingerprint):
-        raise _changed(plan, "the input has changed")
+        raise ChangedError.of(plan, "the input has changed")
 
 
 def same_model(then: ModelVersion, now: ModelVersion, plan: Plan) -> ModelVersion:
     """Raise if the model has changed. Precisions that overlap are merged, as workers may join."""
     if change := model_change(then, now):
-        raise _changed(plan, change)
+        raise ChangedError.of(plan, change)
     precisions = sorted({*then.precisions, *now.precisions})
     return ModelVersion(now.name, now.revision, precisions, now.kind)
 
@@ -69,9 +79,8 @@ def option_changes(before: dict[str, Any], after: dict[str, Any]) -> str | None:
     return "; ".join(changes) or None
 
 
-def unstated_kind(done: pa.Schema, now: ModelVersion) -> str | None:
+def unstated_kind(outputs: pa.DataType, now: ModelVersion) -> str | None:
     """Release 0.1 stored no kind, and ran as `embed` every model that was not configured."""
-    outputs = done.field(OUTPUT).type
     are_vectors = cells.is_list(outputs) and all(map(cells.is_number, cells.leaf_types(outputs)))
     return "embed" if are_vectors and now.kind in _GIVE_NO_VECTORS else now.kind
 
@@ -92,10 +101,3 @@ def _change(name: str, was: str, now: str) -> str:
     end = start + _SHOWN_CHARACTERS
     was, now = ("..." * (start > 0) + v[start:end] + "..." * (len(v) > end) for v in (was, now))
     return f"{name.replace('params: ', 'in params, ')} was {was}, and is now {now}"
-
-
-def _changed(plan: Plan, what: str) -> ChangedError:
-    return ChangedError(
-        f"Cannot resume {places.shown(plan.output)}: {what}. Change it back, or give --restart to "
-        "drop the rows that are done."
-    )

@@ -92,6 +92,8 @@ class ServedModel(msgspec.Struct, kw_only=True):
     """How many rows each replica has in flight at most, if they finish alone. Otherwise 0."""
     waiting: str | None = None
     """A sentence on why its rows cannot go on just now, such as that its server is away."""
+    sampling: dict[str, Any] | None = None
+    """Those of its options that say whether it samples. None if the worker does not tell."""
 
 
 class Memory(msgspec.Struct):

@@ -20,6 +20,8 @@ from worker_config.models.meter import Meter
 from worker_config.models.replica import Replica
 from worker_config.runner import CHUNKS_PER_REPLICA, Outputs, Prefetch, Runner, Status, Work
 
+_SAMPLING = ("temperature", "do_sample", "seed")
+
 
 class ReplicaSet(Runner):
     def __init__(
@@ -115,6 +117,7 @@ class ReplicaSet(Runner):
                 sketch=loaded.sketch,
                 split=self.settings.split,
                 takes_pieces=True,
+                sampling={n: v for n, v in self.settings.options.items() if n in _SAMPLING},
                 usage=self._meter.usage(self.processes, held_rows),
                 ready=status.is_ready,
                 restarts=sum(replica.restarts for replica in self._replicas),

@@ -19,7 +19,14 @@ from batchwell.storage.places import Info, Place
 
 # What file managers, Spark, Excel and earlier jobs leave in a folder.
 _IGNORED_STARTS = (".", "_SUCCESS", "_metadata", "_common_metadata", "_temporary", "__MACOSX", "~$")
-_IGNORED_ENDS = ("Thumbs.db", "desktop.ini", ".manifest.json", ".errors.jsonl", ".partial")
+_IGNORED_ENDS = (
+    "Thumbs.db",
+    "desktop.ini",
+    ".manifest.json",
+    ".errors.jsonl",
+    ".digests",
+    ".partial",
+)
 # Metadata that changes whenever a file does. The first key that the store gives is used.
 _STAMPS = ("ETag", "etag", "md5Hash", "mtime", "LastModified", "last_modified", "updated")
 
@@ -74,7 +81,7 @@ class Listing:
 
     def require_unchanged(self, entry: Entry) -> None:
         place = self.folder.with_path(entry.path)
-        if _entry(entry.path, place.info() or {}) != entry:
+        if entry_of(entry.path, place.info() or {}) != entry:
             raise InputError(f"{place} changed while it was being read.")
 
     def _entries(self, place: Place) -> Iterator[Entry]:
@@ -87,7 +94,7 @@ class Listing:
             if info["type"] != "file":
                 raise InputError(f"{place} is not a file. To read a pipe, give - and pipe it in.")
             self._folders.append(place.parent.path)
-            yield _entry(place.path, info)
+            yield entry_of(place.path, info)
             return
         folder = place
         while info is None and glob.has_magic(folder.path):
@@ -113,7 +120,7 @@ class Listing:
         has_shards = self._plan.format in (None, "arrow")
         for file in saved_datasets.with_shards(files) if has_shards else files:
             info = found[file.path]
-            yield _entry(file.path, (info.get("islink") and file.info()) or info)
+            yield entry_of(file.path, (info.get("islink") and file.info()) or info)
 
     def _is_wanted(self, path: str, info: Info, folder: Place) -> bool:
         parts = PurePosixPath(path.removeprefix(folder.path)).parts
@@ -174,7 +181,7 @@ def _are_pictures(entries: list[Entry]) -> bool:
     return len(found) > rivals or not pictures.COMMON.isdisjoint(found)
 
 
-def _entry(path: str, info: Info) -> Entry:
+def entry_of(path: str, info: Info) -> Entry:
     stamp = next((info[key] for key in _STAMPS if key in info), "")
     return Entry(path, info.get("size") or 0, str(stamp))
 

@@ -27,6 +27,8 @@ class Section(NamedTuple):
     nbytes: int
     documents: Indices | None = None
     """If the rows are passages, the number in the input of each one's document."""
+    digests: list[bytes | None] | None = None
+    """Of each row's inputs, if the job records them."""
 
     @property
     def rows(self) -> int:
@@ -60,4 +62,5 @@ class Section(NamedTuple):
             {at - start: cause for at, cause in self.faults.items() if start <= at < stop},
             self.nbytes * (stop - start) // self.rows,
             None if self.documents is None else self.documents[start:stop],
+            self.digests and self.digests[start:stop],
         )

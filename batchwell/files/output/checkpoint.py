@@ -2,7 +2,7 @@
 
 manifest.json           rows are committed once its count includes them
 <first>-<end>.arrow     those rows, as an Arrow stream; the last part's schema fits them all
-output                  the output, until it is whole
+output, output.digests  the output and its digests, until they are whole
 lock                    held by the running job, on a local disk
 """
 
@@ -24,7 +24,8 @@ STAGED = "output"
 _MANIFEST, _LOCK = "manifest.json", "lock"
 _PART = re.compile(r"(\d{12})-(\d{12})\.arrow")
 _OURS = re.compile(
-    rf"({_PART.pattern}|{_MANIFEST}|{_LOCK}|{STAGED}(\.errors|\.old)?)(\.draft)?|\.DS_Store|"
+    rf"({_PART.pattern}|{_MANIFEST}|{_LOCK}|{STAGED}(\.errors|\.digests|\.old)?)(\.draft)?"
+    r"|\.DS_Store|"
 )
 
 

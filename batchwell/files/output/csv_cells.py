@@ -9,7 +9,7 @@ from batchwell.files.arrow import cells, json_text, mending
 
 # A spreadsheet may drop spaces before the sign, and takes the full-width signs as well.
 _FORMULA = r"^([\t\r]|[\s\x{3000}\x{a0}]*[-=+@\x{ff1d}\x{ff0b}\x{ff0d}\x{ff20}])"
-_NUMBER = r"^[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?$|^-Infinity$"
+_NUMBER = r"^[-+]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?$|^-(inf|Infinity)$"
 
 
 def of(column: pa.Array, on_loss: json_text.OnLoss) -> pa.Array:
@@ -33,9 +33,18 @@ def escape_formulas(column: pa.Array) -> pa.Array:
     """
     if not cells.is_text(column.type):
         return column
-    is_formula = pc.and_not(
-        pc.match_substring_regex(column, _FORMULA), pc.match_substring_regex(column, _NUMBER)
-    )
-    if not is_formula.true_count:
+    if not (is_formula := _is_formula(column)).true_count:
         return column
     return pc.if_else(is_formula, json_text.joined("'", column), column)
+
+
+def unless_escaped(column: pa.Array) -> pa.Array:
+    """With null for each text that `escape_formulas` may have made from another."""
+    after_first = pc.utf8_slice_codeunits(column, 1)
+    return pc.if_else(pc.and_(pc.starts_with(column, "'"), _is_formula(after_first)), None, column)
+
+
+def _is_formula(column: pa.Array) -> pa.Array:
+    return pc.and_not(
+        pc.match_substring_regex(column, _FORMULA), pc.match_substring_regex(column, _NUMBER)
+    )

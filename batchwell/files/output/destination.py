@@ -25,8 +25,8 @@ PART_BYTES = 2**29
 
 _FIRST_PART = "part-00000.parquet"
 _PART = re.compile(r"part-\d{5,}\.parquet|\.DS_Store|")
-# Of a manifest, an error file, and a batch's error file.
-_OUR_STARTS = (b'{\n  "version"', b'{"row":', b'{"id":"batch_req_')
+# Of a manifest, a file of digests, an error file, and a batch's error file.
+_OUR_STARTS = (b'{\n  "version"', b'{"version":', b'{"row":', b'{"id":"batch_req_')
 _CODECS = {".gz": "gzip", ".zst": "zstd"}
 _CHOICES = ".parquet, .jsonl, .csv, .tsv or .npy, or with / for a folder of Parquet parts"
 
@@ -42,25 +42,28 @@ class Destination:
         self._staged = self.partial / STAGED
         self.manifest = place.with_path(f"{place.path}.manifest.json")
         self.errors = place.with_path(f"{place.path}.errors.jsonl")
+        self.digests = place.with_path(f"{place.path}.digests")
+        self.staged_digests = self.partial / f"{STAGED}.digests"
         name = PurePosixPath(named.name.lower())
         self._is_folder = plan.output.endswith("/") or (not name.suffix and plan.output != "-")
-        self._codec = None if self._is_folder else _CODECS.get(name.suffix)
-        suffix = PurePosixPath(name.stem).suffix if self._codec else name.suffix
+        self.codec = None if self._is_folder else _CODECS.get(name.suffix)
+        suffix = PurePosixPath(name.stem).suffix if self.codec else name.suffix
         formats: dict[str, Callable[[Rows, BinaryIO], None]] = {
             ".jsonl": writers.json_lines,
             ".ndjson": writers.json_lines,
             ".csv": partial(writers.csv, delimiter=",", is_exact=plan.exact_csv),
             ".tsv": partial(writers.csv, delimiter="\t", is_exact=plan.exact_csv),
         }
-        if not self._codec:
+        if not self.codec:
             formats |= {".parquet": writers.parquet, ".npy": writers.array}
         if not (self._is_folder or suffix in formats):
             raise InputError(f"Cannot write {plan.output}. End the output's name with {_CHOICES}.")
         self._write = writers.parquet if self._is_folder else formats[suffix]
+        self.suffix, self.is_exact_csv = ".parquet" if self._is_folder else suffix, plan.exact_csv
         self.keeps_input = self._write is not writers.array
 
     def require_free(self) -> None:
-        for place in (self.manifest, self.errors):
+        for place in (self.manifest, self.errors, self.digests):
             info = place.info()
             if info and (info["type"] == "directory" or not _is_ours(place)):
                 raise InputError(f"{place} is in the way, and no job made it. Move it.")
@@ -75,8 +78,27 @@ class Destination:
                 raise InputError(f"{self.place} cannot be replaced. Name a new folder inside it.")
             if not any(names):
                 return
-        if not self._plan.overwrite:
-            raise InputError(f"{self.place} exists already. To replace it, give --overwrite.")
+        if self._plan.update and self.manifest.info() is None:
+            raise InputError(
+                f"Cannot update {self.place}: {self.manifest.name}, which says what made it, is "
+                "missing. To replace it, give --overwrite in place of --update."
+            )
+        if not (self._plan.overwrite or self._plan.update):
+            raise InputError(
+                f"{self.place} exists already. To replace it, give --overwrite. To compute only "
+                "the rows that it lacks, give --update."
+            )
+
+    def files(self, is_staged: bool = False) -> list[Place]:
+        """Those that the output has, in order."""
+        place = self._staged if is_staged else self.place
+        if not self._is_folder:
+            return [place] if place.info() else []
+        names = [name for name in place.names() if name.endswith(".parquet")]
+        return [place / name for name in sorted(names, key=lambda name: (len(name), name))]
+
+    def output_columns(self, schema: pa.Schema) -> list[str]:
+        return list(layout.outputs(tables.empty(schema), self._plan.output_column))
 
     def require_fit(self, schema: pa.Schema) -> None:
         """Raises if rows like these cannot be written."""
@@ -123,10 +145,13 @@ class Destination:
         staged = self._staged
         if staged.info():
             self.manifest.remove()
+            self.digests.remove()
             if self._is_folder:
                 self._move_folder(staged)
             else:
                 staged.move_to(self.place)
+        if self.staged_digests.info():
+            self.staged_digests.move_to(self.digests)
         manifest.save(self.manifest)
 
     def _move_folder(self, staged: Place) -> None:
@@ -144,8 +169,8 @@ class Destination:
     def _write_file(self, rows: Rows, place: Place) -> None:
         with ExitStack() as stack:
             file = stack.enter_context(place.writer())
-            if self._codec:
-                file = stack.enter_context(pa.CompressedOutputStream(file, self._codec))
+            if self.codec:
+                file = stack.enter_context(pa.CompressedOutputStream(file, self.codec))
             try:
                 self._write(rows, file)
             except (pa.ArrowException, OverflowError, TypeError) as error:

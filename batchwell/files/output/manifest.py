@@ -10,7 +10,8 @@ from batchwell.data.formats import Format
 from batchwell.errors import WireError
 from batchwell.storage.places import Place
 
-VERSION = 1
+VERSION = 2
+"""Only a checkpoint has 2, if its parts have columns that release 0.1 would take for the user's."""
 
 
 class Input(msgspec.Struct):
@@ -46,7 +47,7 @@ class Counts(msgspec.Struct):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
-    version: int = VERSION
+    version: int = 1
     batchwell: str
     job: str
     state: Literal["running", "written", "complete"] = "running"
@@ -55,6 +56,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     model: ModelVersion
     options: dict[str, Any]
     counts: Counts
+    outputs: list[str] = []
+    """The columns that the model made, once the output is whole. Release 0.1 lists none."""
 
     def save(self, place: Place) -> None:
         place.put(msgspec.json.format(msgspec.json.encode(self)) + b"\n")

@@ -39,3 +39,7 @@ class UpdatedSink(Sink, Protocol):
 
         It is called after `begin`. `expected` is for `layout.joined`.
         """
+
+    def as_written(self, outputs: pa.Array) -> pa.Array:
+        """New outputs in the form that `earlier` has the old ones in."""
+        return outputs
