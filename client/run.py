@@ -46,7 +46,10 @@ def run(
     context: typer.Context,
     input: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs; - for stdin.")],
     output: Annotated[
-        str, typer.Option("--output", "-o", help=".parquet, .jsonl, .csv, .npy, or a folder/.")
+        str,
+        typer.Option(
+            "--output", "-o", help=".parquet, .jsonl, .csv, .npy, folder/ or postgresql://"
+        ),
     ],
     model: Annotated[
         str | None,
@@ -93,7 +96,9 @@ def run(
     ] = None,
     query: Annotated[str | None, _option("Postgres", "The rows to read.", metavar="SQL")] = None,
     from_table: Annotated[str | None, _option("Postgres", "The table to read.")] = None,
-    table: Annotated[str | None, _option("Postgres", "The table to write.")] = None,
+    table: Annotated[
+        str | None, _option("Postgres", "The table to write, or else to read.")
+    ] = None,
     key: Annotated[
         list[str] | None, _option("Postgres", "What tells the rows apart.", metavar="COLUMN")
     ] = None,
@@ -221,7 +226,8 @@ def _run_attached(
         if isinstance(display.preview, Trial) and display.preview.has_rows:  # Even if all failed.
             display.close()
             display.console.print(str(display.preview), soft_wrap=True)
-    if display.last and display.last.committed and status in (STOPPED, INTERRUPTED):
+    can_resume = plan.key or not plan.has_postgres
+    if display.last and display.last.committed and status in (STOPPED, INTERRUPTED) and can_resume:
         command = "Without --restart, the same command" if plan.restart else "The same command"
         cause += f"\n{display.last.committed:,} rows are kept. {command} goes on from there."
     display.close()
@@ -287,5 +293,6 @@ def _summary(report: JobReport) -> str:
     if tokens := figures.tokens(report):
         lines.append(f"The model ran at {tokens}.")
     if report.failed:
-        lines.append(f"The causes are in {(report.output or '').rstrip('/')}.errors.jsonl.")
+        beside = f"{(report.output or '').rstrip('/')}.errors.jsonl"
+        lines.append(f"The causes are in {report.causes or beside}.")
     return "\n".join(lines)

@@ -2,21 +2,21 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import pyarrow as pa
 from msgspec.structs import replace
 
 from batchwell.celery_ext.app import App
-from batchwell.errors import ConfigError, RedisUnavailableError, WireError
+from batchwell.errors import WireError
 from batchwell.files import resuming
 from batchwell.files.arrow.tables import DIGEST, OUTPUT, TRUNCATED
 from batchwell.files.inflight import revisions
-from batchwell.files.input.source import Source
+from batchwell.files.input.source import Position, ResumableSource
 from batchwell.files.input.spool import Spool
 from batchwell.files.output.checkpoint import Checkpoint
 from batchwell.files.output.manifest import Counts, Input, Manifest, ModelVersion
-from batchwell.files.output.sink import Sink
+from batchwell.files.output.sink import Sink, is_healthy
 from batchwell.files.plan import STDIN, Plan
 from batchwell.files.reporter import Reporter
 from batchwell.results import job_list
@@ -29,15 +29,21 @@ class CheckpointSink(ExitStack, Sink):
     _manifest: Manifest
 
     def __init__(
-        self, app: App, plan: Plan, reporter: Reporter, source: Source, checkpoint: Checkpoint
+        self,
+        app: App,
+        plan: Plan,
+        reporter: Reporter,
+        source: ResumableSource,
+        checkpoint: Checkpoint,
     ) -> None:
         super().__init__()
         self._app, self._plan, self._source, self._checkpoint = app, plan, source, checkpoint
         self._reporter, self._report = reporter, reporter.report
         self._earlier_model: ModelVersion | None = None
         self._abandoned: tuple[Manifest, Spool] | None = None
-        self.counts = self._last_healthy = Counts()
-        """`_last_healthy` is the counts after the last section in which most rows succeeded."""
+        self.counts = Counts()
+        self._last_healthy: tuple[Counts, Position] = self.counts, None
+        """The job's place after the last section in which most rows succeeded."""
 
     def take_over(self) -> Manifest | None:
         """The earlier run's manifest, if this run goes on from it. The caller holds the lock."""
@@ -54,7 +60,7 @@ class CheckpointSink(ExitStack, Sink):
             self._report.model, self._report.resumed = found.model.name, found.counts.rows
             self._reporter.count(found.counts)
             self._manifest, self._earlier_model = found, found.model
-            self.counts = self._last_healthy = found.counts
+            self.counts, self._last_healthy = found.counts, (found.counts, found.position)
         else:
             goes_on = False
         if found:
@@ -91,30 +97,29 @@ class CheckpointSink(ExitStack, Sink):
             model=resuming.same_model(earlier, model, self._plan) if earlier else model,
             options=self._plan.deciding,
             counts=self.counts,
+            position=self._last_healthy[1],
         )
         self._checkpoint.save(self._manifest)
 
     def commit(self, table: pa.Table, counts: Counts) -> None:
         manifest, before = self._manifest, self.counts
-        with suppress(RedisUnavailableError, ConfigError):
-            # Pins fix the job's revision, but a worker with another precision may join.
-            now = revisions.find(self._app.store.cluster(), manifest.model.name)
-            if now and set(now.precisions) & set(manifest.model.precisions):
-                manifest.model.precisions = sorted({*now.precisions, *manifest.model.precisions})
+        revisions.add_joined_precisions(self._app.store, manifest.model)
         self._checkpoint.add(table, before.rows)
         manifest.counts, manifest.input.fingerprint = counts, self._source.fingerprint()
+        manifest.position = self._source.position(counts.documents or counts.rows)
         self._checkpoint.save(manifest)
         self.counts = counts
-        if 2 * (counts.failed - before.failed) < len(table) - (counts.empty - before.empty):
-            self._last_healthy = counts
+        if is_healthy(before, counts):
+            self._last_healthy = counts, manifest.position
 
     def tables(self) -> Iterator[pa.Table]:
         return self._checkpoint.tables()
 
     def give_up(self, last: list[pa.Table]) -> str:
         """The last run of failures is rolled back, to be tried again."""
-        self._checkpoint.roll_back(replace(self._manifest, counts=self._last_healthy))
-        self.counts = self._last_healthy
+        counts, position = self._last_healthy
+        self._checkpoint.roll_back(replace(self._manifest, counts=counts, position=position))
+        self.counts = counts
         return ""
 
     def abandoned_rows(self) -> Iterator[pa.Table]:
@@ -143,6 +148,6 @@ class CheckpointSink(ExitStack, Sink):
     def _start_again(self) -> None:
         self._checkpoint.clear()
         self._checkpoint.resume(0, self._own_schema)
-        self.counts = self._last_healthy = Counts()
+        self.counts, self._last_healthy = Counts(), (Counts(), None)
         self._report.resumed = self._report.done = 0
         self._reporter.count(self.counts)

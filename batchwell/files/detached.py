@@ -9,6 +9,7 @@ import msgspec
 from batchwell.celery_ext.app import App
 from batchwell.errors import BatchwellError, ConfigError, InputError
 from batchwell.files.plan import STDIN, Plan, first_report
+from batchwell.files.postgres_options import NOT_DETACHED
 from batchwell.results.waiter import Deadline
 from batchwell.store.reports import JobReport
 
@@ -19,6 +20,8 @@ _WATCH_S = 20.0
 def start(app: App, plan: Plan, pydantic_model: Any = None) -> JobReport:
     if STDIN in plan.input:
         raise InputError("A detached job cannot read this command's standard input.")
+    if plan.has_postgres:
+        raise InputError(NOT_DETACHED)
     if pydantic_model:
         name = pydantic_model.__name__
         warnings.warn(

@@ -15,7 +15,7 @@ from batchwell.files import resuming
 from batchwell.files.arrow.tables import DIGEST, OUTPUT
 from batchwell.files.checkpoint_sink import CheckpointSink
 from batchwell.files.inflight.workload import TableWorkload, Workload
-from batchwell.files.input.source import Source
+from batchwell.files.input.source import ResumableSource
 from batchwell.files.output import layout, manifest
 from batchwell.files.output.background import BackgroundWriter
 from batchwell.files.output.checkpoint import Checkpoint
@@ -31,7 +31,7 @@ from batchwell.files.update.workload import Digesting, Updating
 
 class FileSink(CheckpointSink, UpdatedSink):
     def __init__(
-        self, app: App, plan: Plan, reporter: Reporter, source: Source, to: Destination
+        self, app: App, plan: Plan, reporter: Reporter, source: ResumableSource, to: Destination
     ) -> None:
         super().__init__(app, plan, reporter, source, Checkpoint(to.partial))
         self.enter_context(self._checkpoint)

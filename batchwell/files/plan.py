@@ -13,7 +13,7 @@ from msgspec import Meta
 
 from batchwell.data.formats import Format
 from batchwell.errors import InputError, suggest
-from batchwell.files import split_options
+from batchwell.files import postgres_options, split_options
 from batchwell.files.error_budget import ErrorBudget
 from batchwell.files.prompts import options as prompt_options
 from batchwell.files.prompts.template import Template
@@ -109,6 +109,10 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return (self.prompt, self.system, self.choices, self.schema) != (None,) * 4
 
     @property
+    def has_postgres(self) -> bool:
+        return any(map(places.is_postgres, (*self.input, self.output)))
+
+    @property
     def asked_columns(self) -> list[str]:
         """The model's columns as the user spelled them, by which a reader knows its header."""
         return self.column if self.prompt is None else Template.of(self.prompt).names
@@ -133,6 +137,8 @@ def make(input: Any, output: Any, **options: Any) -> Plan:
         options["column"] = [f"{name}={column}" for name, column in named.items()]
     for name in options.keys() & {"column", "keep", "key"}:
         options[name] = _listed(options[name])
+    if isinstance(key := options.get("key"), list | tuple):
+        options["key"] = [name.strip() for names in key for name in str(names).split(",")]
     options["dtype"] = _dtypes(options.get("dtype", ()))
     version = 2 if options["dtype"] or options.get("infer_types") else 1
     version = version if options.keys().isdisjoint(prompt_options.NAMES) else 3
@@ -172,6 +178,7 @@ def loads(data: str | bytes) -> Plan:
             flag = {"params": "param"}.get(name, name).replace("_", "-")
             raise InputError(f"--{flag} does not go with a batch, whose lines say what they ask.")
     split_options.check(plan)
+    postgres_options.check(msgspec.to_builtins(plan))
     if plan.update and plan.overwrite:
         raise InputError("Give --update to reuse what the output holds, or --overwrite. Not both.")
     if plan.prompt is not None:

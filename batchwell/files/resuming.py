@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from batchwell.errors import InputError
 from batchwell.files.arrow import cells
-from batchwell.files.input.source import Source
+from batchwell.files.input.source import ResumableSource
 from batchwell.files.output.manifest import Manifest, ModelVersion
 from batchwell.files.plan import Plan
 from batchwell.storage import places
@@ -23,22 +23,24 @@ class ChangedError(InputError):
     change: str
 
     @classmethod
-    def of(cls, plan: Plan, change: str) -> Self:
+    def of(cls, plan: Plan, change: str, first: str = "Change it back, or give") -> Self:
         error = cls(
-            f"Cannot resume {places.shown(plan.output)}: {change}. Change it back, or give "
-            "--restart to drop the rows that are done."
+            f"Cannot resume {places.shown(plan.output)}: {change}. {first} --restart to "
+            "drop the rows that are done."
         )
         error.change = change
         return error
 
 
-def require_same_work(manifest: Manifest, plan: Plan, source: Source) -> None:
+def require_same_work(manifest: Manifest, plan: Plan, source: ResumableSource) -> None:
     if plan.model not in (None, manifest.model.name):
         raise ChangedError.of(plan, f"the model was {manifest.model.name}, and is now {plan.model}")
     if changes := option_changes(manifest.options, plan.deciding):
         raise ChangedError.of(plan, changes)
     if not source.matches(manifest.input.fingerprint):
         raise ChangedError.of(plan, "the input has changed")
+    if not source.resume_after(manifest.position):
+        raise ChangedError.of(plan, "only with a --key can a job find its place again", "Give")
 
 
 def same_model(then: ModelVersion, now: ModelVersion, plan: Plan) -> ModelVersion:

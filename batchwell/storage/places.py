@@ -17,6 +17,19 @@ from batchwell.errors import BatchwellError, InputError, StorageError
 
 Info = dict[str, Any]
 
+_HOST = r"(?:\[[^\]@/?]*\]|[^:@/?,\[]*)(?::\d*)?"
+_SETTING = r"[\w%]+=[^&=]*"
+POSTGRES_URL = re.compile(
+    r"(?P<scheme>[\w+]+://)(?:(?P<user>[^:@/?]*)(?::[^@/]*)?@)?(?![^/]*@)"
+    rf"(?P<database>{_HOST}(?:,{_HOST})*(?:/[^@?]*)?)(?:\?(?:{_SETTING}(?:&{_SETTING})*)?)?"
+)
+"""libpq would take part of the password in any other for a host or a setting, and show it."""
+BAD_POSTGRES_URL = (
+    "A Postgres URL is postgresql://USER:PASSWORD@HOST:PORT/DATABASE?NAME=VALUE, with libpq's "
+    "names. In a password, write % as %25, @ as %40, / as %2F, & as %26, = as %3D and a space as "
+    "%20, or put it in PGPASSWORD or ~/.pgpass."
+)
+
 _BUFFER_BYTES = 2**16
 # s3fs would hold 50 MB for each open file.
 _REMOTE_BLOCK_BYTES = 8 * 2**20
@@ -243,9 +256,18 @@ def absolute(location: str) -> str:
     return str(path) + "/" * location.endswith("/")
 
 
+def is_postgres(location: str) -> bool:
+    """SQLAlchemy's URLs, such as postgresql+psycopg://, count too."""
+    return bool(re.match(r"postgres(ql)?(\+\w+)?://", location, re.IGNORECASE))
+
+
 def shown(location: str) -> str:
     """Without a URL's password, or the query in which a signed link has its key."""
     if is_local(location):
         return os.fsencode(location).decode(errors="replace")
+    if is_postgres(location):
+        if not (url := POSTGRES_URL.fullmatch(location)):
+            return "postgresql://..."
+        return url["scheme"] + (f"{url['user']}@" if url["user"] else "") + url["database"]
     location = re.sub(r"://[^/]*:[^/]*@", "://", location)
     return location.partition("?")[0] if location.startswith("http") else location

@@ -101,6 +101,8 @@ class JobReport(msgspec.Struct, kw_only=True):
     """Why it is "waiting", if that is not for a worker."""
     reused: int = 0
     """The committed rows whose output was an earlier run's, or an equal row's."""
+    causes: str | None = None
+    """Where the failed rows' causes are kept, if that is not the error file beside the output."""
 
     @property
     def has_ended(self) -> bool:

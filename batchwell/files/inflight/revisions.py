@@ -1,8 +1,9 @@
 """Which model a file job runs on: its name, and the weights that the workers hold under it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
-from batchwell.errors import ConfigError
+from batchwell.errors import ConfigError, RedisUnavailableError
 from batchwell.files.output.manifest import ModelVersion
 from batchwell.results.waiter import Deadline, poll
 from batchwell.store.cluster import Cluster
@@ -55,6 +56,14 @@ def find(cluster: Cluster, name: str) -> ModelVersion | None:
     steps = "".join(f", {each} {found[each]}" for each in sorted(found) if each != name)
     kind = next((each.kind for each in cluster.serving(name) if each.kind), None)
     return ModelVersion(name, found[name] and f"{found[name]}{steps}", precisions, kind)
+
+
+def add_joined_precisions(store: Store, model: ModelVersion) -> None:
+    """Pins fix a job's revision, but a worker with another precision may join."""
+    with suppress(RedisUnavailableError, ConfigError):
+        now = find(store.cluster(), model.name)
+        if now and set(now.precisions) & set(model.precisions):
+            model.precisions = sorted({*now.precisions, *model.precisions})
 
 
 def revisions(cluster: Cluster, name: str) -> dict[str, str | None] | None:

@@ -84,6 +84,9 @@ class Feed:
                     f"The rows that are done have one column {text!r}, and that is now a list of "
                     "columns. To start again, give --restart. For one column, add --delimiter tab."
                 )
+        if rest := self._source.fragments_after(rows):
+            self._fragments = self._open.enter_context(closing(rest))
+            self._held, self.next_row = self._held[:0], rows
         while self.next_row < rows and (fragment := self._next_fragment(rows - self.next_row)):
             kept = self._keep(fragment)
             _require_intact(kept, committed)

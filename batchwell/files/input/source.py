@@ -23,6 +23,8 @@ from batchwell.files.plan import STDIN, Plan
 from batchwell.storage.places import Place
 
 Fragments = Generator[pa.Table, None, None]
+Position = list[str] | None
+"""The key of the last committed row, where rows may have come or gone by the next run."""
 
 _FRAGMENTS_AHEAD = 4
 # A report holds few notes, and one that every file gets must leave room for others.
@@ -46,8 +48,29 @@ class RowSource(Protocol):
     def fragments(self) -> Fragments:
         """The rows as small tables, any of which may be empty. Each call starts from the first."""
 
+    def fragments_after(self, rows: int) -> Fragments | None:
+        """The rows that an earlier run did not commit. None if they are found by counting."""
+        return None
 
-class Source(RowSource):
+
+class ResumableSource(RowSource, Protocol):
+    """One that a later run can know again, and go on reading."""
+
+    def fingerprint(self) -> str: ...
+
+    def matches(self, fingerprint: str) -> bool:
+        """Whether this is the input that an earlier run read. Call it before reading any rows."""
+
+    def position(self, rows: int) -> Position:
+        """Where it is after this many rows, which are about to be committed."""
+        return None
+
+    def resume_after(self, position: Position) -> bool:
+        """False if it cannot find that place again."""
+        return True
+
+
+class Source(ResumableSource):
     """Files, or standard input."""
 
     def __init__(
@@ -82,7 +105,6 @@ class Source(RowSource):
         return self._fingerprint
 
     def matches(self, fingerprint: str) -> bool:
-        """Whether this is the input that an earlier run read. Call it before reading any rows."""
         if isinstance(self._input, Stdin):
             self._input.catch_up(fingerprint)
         return self.fingerprint() == fingerprint

@@ -58,6 +58,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     counts: Counts
     outputs: list[str] = []
     """The columns that the model made, once the output is whole. Release 0.1 lists none."""
+    position: list[str] | None = None
+    """The key of the last committed row, if the input is Postgres."""
 
     def save(self, place: Place) -> None:
         place.put(msgspec.json.format(msgspec.json.encode(self)) + b"\n")

@@ -8,6 +8,12 @@ import pyarrow as pa
 from batchwell.files.output.manifest import Counts, ModelVersion
 
 
+def is_healthy(before: Counts, after: Counts) -> bool:
+    """Whether most of the rows between succeeded. A job that gives up goes back to such a place."""
+    tried = (after.rows - before.rows) - (after.empty - before.empty)
+    return 2 * (after.failed - before.failed) < tried
+
+
 class Sink(Protocol):
     counts: Counts
     """Of the rows that it holds, with those of earlier runs."""

@@ -10,6 +10,7 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from batchwell.config.roots import Roots
+from batchwell.data.text_limit import TextLimit
 from batchwell.files.arrow import cells, tables
 from batchwell.files.arrow.tables import DIGEST, ERROR, OUTPUT, TRUNCATED
 from batchwell.files.causes import Causes
@@ -50,6 +51,9 @@ class Digesting(Workload):
     def begin(self, model: ModelVersion) -> None:
         self._inner.begin(model)
         self._follow_inner()
+
+    def split_by(self, limit: TextLimit) -> None:
+        self._inner.split_by(limit)
 
     def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
         self._inner.skip(done, committed, check)
