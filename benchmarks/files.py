@@ -32,8 +32,8 @@ from benchmarks.cheap import BATCH_ROWS, cheap_vectors
 
 Lines = Iterator[tuple[str, str, str, str]]
 
-_SMALL, _LARGE, _KILLS = 500_000, 5_000_000, 20
-_CHEAP = f'[models.cheap]\npredictor = "benchmarks.predictors:Cheap"\nmax_batch_rows = {BATCH_ROWS}'
+SMALL, LARGE, _KILLS = 500_000, 5_000_000, 20
+CHEAP = f'[models.cheap]\npredictor = "benchmarks.predictors:Cheap"\nmax_batch_rows = {BATCH_ROWS}'
 
 
 @dataclass
@@ -73,9 +73,9 @@ class Trial:
 
 def scale(trial: Trial) -> Lines:
     found: dict[str, dict[int, list[float]]] = {}
-    for _, rows in itertools.product(range(trial.rounds), (_SMALL, _LARGE)):
+    for _, rows in itertools.product(range(trial.rounds), (SMALL, LARGE)):
         input, output = trial.input(rows), trial.folder / "scale.parquet"
-        with rig.running(1, _CHEAP, is_durable=False) as cluster:  # Anew, as peaks never fall.
+        with rig.running(1, CHEAP, is_durable=False) as cluster:  # Anew, as peaks never fall.
             worker = psutil.Process(cluster.workers["gpu0"].pid)
             command, command_mb = trial.command(cluster.url, input, output), 0.0
             while command.poll() is None:
@@ -95,7 +95,7 @@ def scale(trial: Trial) -> Lines:
         for what, figure in measured.items():
             found.setdefault(what, {}).setdefault(rows, []).append(figure)
     for what, figures in found.items():
-        small, large = figures[_SMALL], figures[_LARGE]
+        small, large = figures[SMALL], figures[LARGE]
         target = "<= 11x" if what.startswith("time") else "<= 1.25x"
         detail = f"{median(small):.1f} and {median(large):.1f}"
         yield f"5M rows against 500k: {what}", ratio(large, small), target, detail
@@ -105,7 +105,7 @@ def ray(trial: Trial) -> Lines:
     if not trial.ray:
         yield "Against Ray Data", "not run", "", "give --ray"
         return
-    with rig.running(1, _CHEAP, is_durable=False) as cluster, _ray_data(trial.ray) as theirs:
+    with rig.running(1, CHEAP, is_durable=False) as cluster, _ray_data(trial.ray) as theirs:
 
         def ours(input: Path, output: Path) -> float:
             started = time.perf_counter()
@@ -117,9 +117,9 @@ def ray(trial: Trial) -> Lines:
             seconds: dict[str, list[float]] = {name: [] for name in ways}
             for _, (name, run) in itertools.product(range(trial.rounds), ways.items()):
                 # The first warms it, and the second tells what a run costs to start.
-                _, start, whole = (_timed(run, trial, rows, suffix) for rows in (100, 100, _LARGE))
+                _, start, whole = (_timed(run, trial, rows, suffix) for rows in (100, 100, LARGE))
                 seconds[name].append(whole - start)
-            detail = rates(_LARGE, seconds, "rows/s")
+            detail = rates(LARGE, seconds, "rows/s")
             for way in ("tasks", "actor"):
                 figure = ratio(seconds[way], seconds["Batchwell"])
                 yield f"{suffix} to Parquet, against Ray Data ({way})", figure, ">= 1x", detail
@@ -127,14 +127,14 @@ def ray(trial: Trial) -> Lines:
 
 
 def kills(trial: Trial) -> Lines:
-    input, chance, redone, window = trial.input(_LARGE), random.Random(0), [], 0
+    input, chance, redone, window = trial.input(LARGE), random.Random(0), [], 0
     whole, resumed = trial.folder / "whole.parquet", trial.folder / "resumed.parquet"
-    with rig.running(1, _CHEAP, is_durable=False) as cluster:
+    with rig.running(1, CHEAP, is_durable=False) as cluster:
         report = json.loads(trial.command(cluster.url, input, whole).communicate()[0])
         ran, committed, window = _rows_run(cluster), 0, report["window"]
         # One at a random row of each twentieth, and then up to a commit's time later.
         for kill in range(_KILLS):
-            row = (kill + chance.random()) * (_LARGE - 2 * window) / _KILLS
+            row = (kill + chance.random()) * (LARGE - 2 * window) / _KILLS
             command = trial.command(cluster.url, input, resumed)
             while _committed(resumed) <= max(row, committed):
                 command.require_running()
@@ -149,13 +149,13 @@ def kills(trial: Trial) -> Lines:
             window,
             json.loads(trial.command(cluster.url, input, resumed).communicate()[0])["window"],
         )
-    _check(resumed, _LARGE)
+    _check(resumed, LARGE)
     is_same = pq.read_table(resumed).equals(pq.read_table(whole))
     yield (
         f"{_KILLS} kills: the output",
         "same" if is_same else "DIFFERS",
         "same",
-        f"{_LARGE:,} rows",
+        f"{LARGE:,} rows",
     )
     detail = f"median {median(redone):,.0f}"
     yield f"{_KILLS} kills: most rows redone", f"{max(redone):,}", f"<= {window:,}", detail
