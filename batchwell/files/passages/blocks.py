@@ -27,13 +27,13 @@ _BREAKS = [
 _HASHED_CHARACTERS = 32
 
 
-def of(text: str, least: int, may_share: Callable[[str], bool]) -> Iterator[Span]:
-    """Each but the last adds one to three times `least` characters to those before it.
+def of(text: str, nbytes: int, may_share: Callable[[str], bool]) -> Iterator[Span]:
+    """Each but the last adds about one to three times `nbytes` to those before it.
 
     A block begins with as much of the end of the one before as it `may_share`.
     """
     start = end = 0
-    while len(text) - end > 3 * least:
+    while len(text) - end > 3 * (least := _characters(text, end, nbytes)):
         breaks = _best_breaks(text, end, least)
         # The lowest hash picks the same break again after an edit has moved the text along.
         cut = min((at for at in breaks if at >= end + least), key=lambda at: _hash(text, at))
@@ -44,6 +44,12 @@ def of(text: str, least: int, may_share: Callable[[str], bool]) -> Iterator[Span
                 break
             start = at
     yield start, len(text)
+
+
+def _characters(text: str, start: int, nbytes: int) -> int:
+    """Scripts with wider characters have more tokens in each. It is rounded, to outlast edits."""
+    sample = text[start : start + nbytes]
+    return nbytes // (min(round(len(sample.encode()) / len(sample)), 3) if sample else 1)
 
 
 def _best_breaks(text: str, start: int, least: int) -> list[int]:

@@ -23,13 +23,13 @@ class Splitter:
     def __init__(
         self, limit: TextLimit, tokens: int, overlap: int, note: Callable[[str], None]
     ) -> None:
-        self._counter = counter = TokenCounter(limit)
-        if counter.room < 1:
+        self._counter = counter = TokenCounter(limit, tokens)
+        if counter.most < 1:
             raise InputError(
                 "The model has no room for a passage. Shorten its prefix or system message, or "
                 "lower its max_new_tokens."
             )
-        self.tokens, self._overlap = min(tokens, counter.room), overlap
+        self.tokens, self._overlap = counter.most, overlap
         if self.tokens < tokens:
             note(
                 f"Passages have at most {self.tokens:,} tokens, and not {tokens:,}: that is all "
@@ -43,16 +43,16 @@ class Splitter:
         self._longest = self.tokens * _MOST_CHARACTERS_A_TOKEN
         # The library measures each character about ten times, which costs too much if exact.
         self._quick = self._by(counter.estimate)
-        self._exact = self._by(lambda text: counter.sizes([text], self.tokens)[0])
+        self._exact = self._by(lambda text: counter.sizes([text])[0])
 
     def spans(self, documents: Sequence[str], check: Callable[[], None]) -> list[list[Span]]:
         """Each document's passages, with no space at their ends. `check` may raise."""
-        least = max(self._longest, _SHORTEST_BLOCK)
+        nbytes = max(self._longest, _SHORTEST_BLOCK)
         found: list[list[Span]] = [[] for _ in documents]
         waiting: list[tuple[list[Span], int, str]] = []
         characters = 0
         for spans, document in zip(found, documents, strict=True):
-            for start, end in blocks.of(document, least, self._may_share):
+            for start, end in blocks.of(document, nbytes, self._may_share):
                 waiting.append((spans, start, document[start:end]))
                 if (characters := characters + end - start) > _CHARACTERS_AT_ONCE:
                     self._split(waiting)
@@ -65,7 +65,7 @@ class Splitter:
         """Add each block's passages to its document's. A bad guess is made again, exactly."""
         guesses = [self._guess(block) for _, _, block in waiting]
         texts = [text for guess in guesses for _, text in guess]
-        sizes = iter(self._counter.sizes(texts, self.tokens))
+        sizes = iter(self._counter.sizes(texts))
         for (spans, start, block), guess in zip(waiting, guesses, strict=True):
             fits = max(islice(sizes, len(guess)), default=0) <= self.tokens
             for at, text in guess if fits else self._exact.chunk_indices(block):
