@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from batchwell.files.passages.feed import PassageFeed
 
 
+_NO_KIND = "is of no built-in kind, or its workers are too old to say"
+
+
 class Sections(Protocol):
     """The part of a workload that a `Window` uses."""
 
@@ -156,7 +159,7 @@ def _passages_of(feed: Feed, source: RowSource, plan: Plan) -> "PassageFeed":
 
 def _require_splittable(plan: Plan, model: ModelVersion) -> None:
     if model.kind not in text_limit.KINDS:
-        what = f"is of the kind {model.kind}" if model.kind else "is of no built-in kind"
+        what = f"is of the kind {model.kind}" if model.kind else _NO_KIND
         raise InputError(
             "--split counts tokens with the model's own tokenizer, and so is for the kinds "
             f"{', '.join(text_limit.KINDS)}. {model.name!r} {what}."
