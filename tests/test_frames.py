@@ -77,9 +77,9 @@ def traces(cluster):
 @pytest.fixture
 def run(cluster):
     """`map`, which must leave nothing in Redis."""
-    before = traces(cluster)
+    before = set(traces(cluster))  # The last chunk of an earlier test may be there for a moment.
     yield cluster.client.map
-    until(lambda: traces(cluster) == before, 10)
+    until(lambda: before.issuperset(traces(cluster)), 10)
 
 
 def as_arrow(table):
