@@ -114,6 +114,21 @@ def test_it_resumes(cluster, tmp_path, pool):
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.parametrize("pool", [None, "mean"])
+def test_an_update_gives_what_a_fresh_run_does_and_reuses_the_rest(cluster, tmp_path, pool):
+    first, _ = run(cluster, tmp_path, pool=pool)
+    edited = DOCUMENTS.set_column(1, "text", [[LONG.replace("20", "99"), *TEXTS[1:]]])
+    pq.write_table(edited, file := tmp_path / "in.parquet")
+    table, report = run(cluster, tmp_path, file, pool=pool, update=True, overwrite=False)
+    fresh, _ = run(cluster, tmp_path, file, pool=pool)
+    assert table.drop_columns("output").equals(fresh.drop_columns("output"))
+    ours, theirs = (each["output"].drop_null().to_pylist() for each in (table, fresh))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
+    sent = "text" if pool else "passage"
+    changed = set(table[sent].to_pylist()) - set(first[sent].to_pylist())
+    assert 0 < len(ours) - report.reused == len(changed) < len(ours) / 2
+
+
 def test_files_keep_their_paths_and_one_that_is_not_text_fails_alone(cluster, tmp_path):
     (folder := tmp_path / "docs").mkdir()
     for name, text in {"a.txt": LONG, "b.md": ""}.items():
