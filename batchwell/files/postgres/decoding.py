@@ -16,7 +16,7 @@ from batchwell.files.postgres.connection import Connection
 
 _Raw = Sequence[bytes | None]
 
-_NUMBERS = {"int2": "i2", "int4": "i4", "int8": "i8", "float4": "f4", "float8": "f8", "bool": "?"}
+NUMBERS = {"int2": "i2", "int4": "i4", "int8": "i8", "float4": "f4", "float8": "f8", "bool": "?"}
 _DAYS_TO_2000 = 10_957
 _TIMES = {
     "date": (pa.date32(), "i4", _DAYS_TO_2000),
@@ -24,7 +24,7 @@ _TIMES = {
     "timestamptz": (pa.timestamp("us", "UTC"), "i8", _DAYS_TO_2000 * 86_400 * 10**6),
 }
 _VECTORS = {"vector": "f4", "halfvec": "f2"}
-_READ_AS_STORED = {*_NUMBERS, *_TIMES, *_VECTORS, "bytea", "uuid", "bpchar"}
+_READ_AS_STORED = {*NUMBERS, *_TIMES, *_VECTORS, "bytea", "uuid", "bpchar"}
 # The first fragment is the sample from which the model's column is chosen.
 _FIRST_ROWS, _MOST_ROWS = 200, 4096
 _cursors = count()
@@ -104,8 +104,8 @@ def decoded(raw: _Raw, column: Column) -> pa.Array:
 
 def _scalars(raw: _Raw, column: Column) -> pa.Array:
     item = column.item
-    if item in _NUMBERS:
-        return _spread(pa.array(_numbers(raw, _NUMBERS[item])), raw)
+    if item in NUMBERS:
+        return _spread(pa.array(_numbers(raw, NUMBERS[item])), raw)
     if item in _TIMES:
         return _spread(_times(raw, column), raw)
     if item in _VECTORS:

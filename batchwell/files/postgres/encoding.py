@@ -1,4 +1,4 @@
-"""Arrow columns as the data of a binary COPY: vectors and bytes as they are, the rest as text."""
+"""Arrow columns as the data of a binary COPY: common types as they are, the rest as text."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwell.files.arrow import casting, cells, json_text, times
-from batchwell.files.postgres.decoding import Column
+from batchwell.files.postgres.decoding import NUMBERS, Column
 
 _HEADER, _TRAILER = b"PGCOPY\n\xff\r\n\0" + bytes(8), b"\xff\xff"
 _BEFORE_YEAR_1 = r"^(-\d+|0000)(-.*)"
@@ -30,6 +30,10 @@ def staged(
         return column.unbounded, _vectors(array, ">f2" if column.item == "halfvec" else ">f4")
     if column.unbounded == "bytea" and cells.is_bytes(array.type):
         return "bytea", array
+    if column.unbounded == "uuid" and array.type == pa.uuid():
+        return "uuid", array.storage.cast(pa.binary())
+    if not column.is_array and (numbers := _numbers(array, column.item)) is not None:
+        return column.unbounded, numbers
     is_json = column.item in ("json", "jsonb")
     if is_json and array.type == cells.JSON and not _may_have_nan(array.storage):
         found = array.storage
@@ -63,6 +67,15 @@ def copy_data(fields: Sequence[pa.Array]) -> list[memoryview]:
     rows = pc.binary_join_element_wise(*parts, _binary(b""), null_handling="replace")
     body = rows.buffers()[2][: pc.sum(pc.binary_length(rows)).as_py()] if len(rows) else b""
     return [memoryview(part).cast("B") for part in (_HEADER, body, _TRAILER)]
+
+
+def _numbers(array: pa.Array, item: str) -> pa.Array | None:
+    """None unless they are of just the column's type."""
+    if item not in NUMBERS or array.type != pa.from_numpy_dtype(NUMBERS[item]):
+        return None
+    numbers = array.fill_null(pa.scalar(0).cast(array.type)).to_numpy(zero_copy_only=False)
+    found = _rows_as_bytes(numbers.astype(f">{NUMBERS[item]}").reshape(-1, 1))
+    return pc.if_else(array.is_valid(), found, None)
 
 
 def _may_have_nan(json: pa.Array) -> bool:

@@ -14,7 +14,7 @@ batchwell_<table>__<output column>_rows     one row for each that a job has writ
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -27,7 +27,7 @@ from batchwell.files.output.manifest import Manifest
 from batchwell.files.postgres import decoding
 from batchwell.files.postgres.connection import MAX_NAME_BYTES, Connection, quoted
 from batchwell.files.postgres.decoding import Column
-from batchwell.files.postgres.staging import Staged
+from batchwell.files.postgres.staging import Staged, checksum_of
 from batchwell.files.postgres.target import Target
 
 VERSION = 1
@@ -108,8 +108,7 @@ class Ledger:
 
     def record(self, rows: Staged, state: State, are_all_new: bool) -> None:
         """Raises if this pass has seen one of their keys before."""
-        outputs = [self._target.columns[name] for name in state.outputs]
-        checksum = _checksum(outputs, lambda column: f"{rows.value(column)}::{column.type}")
+        checksum = rows.checksum(self._target.named(state.outputs))
         insert = (
             f"INSERT INTO {self.rows} AS l SELECT {', '.join(map(rows.value, rows.key))}, $1,"
             f" number::bigint, digest, CASE WHEN digest IS NOT NULL THEN {checksum} END,"
@@ -126,6 +125,7 @@ class Ledger:
 
     def record_errors(self, rows: Staged, state: State) -> None:
         """Of rows that are not written."""
+        rows.load()
         key = ", ".join(map(rows.value, rows.key))
         self._db.run(
             f"INSERT INTO {self.rows} SELECT DISTINCT ON ({key}) {key}, 0, number::bigint, NULL,"
@@ -170,7 +170,7 @@ class Ledger:
         """The digests, whether each row was truncated, and the columns of `state.outputs`."""
         if not state.outputs or not {*state.key, *state.outputs} <= self._target.columns.keys():
             return
-        outputs = [self._target.columns[name] for name in state.outputs]
+        outputs = self._target.named(state.outputs)
         listed = ", ".join(column.selected(f"t.{quoted(column.name)}") for column in outputs)
         yield from self._stream(
             f"SELECT batchwell_digest, batchwell_truncated, {listed} FROM {self.rows} l"
@@ -215,8 +215,7 @@ class Ledger:
         return f"ON CONFLICT ({', '.join(map(quoted, state.key))}) DO UPDATE SET {changes}"
 
     def _stored_checksum(self, state: State) -> str:
-        outputs = [self._target.columns[name] for name in state.outputs]
-        return _checksum(outputs, lambda column: f"t.{quoted(column.name)}")
+        return checksum_of(self._target.named(state.outputs), lambda c: f"t.{quoted(c.name)}")
 
     def _repeated(self, rows: Staged, state: State) -> InputError | None:
         key = ", ".join(map(rows.value, rows.key))
@@ -236,8 +235,3 @@ class Ledger:
 
 def _same_key(state: State) -> str:
     return " AND ".join(f"l.{name} = t.{name}" for name in map(quoted, state.key))
-
-
-def _checksum(outputs: Sequence[Column], value: Callable[[Column], str]) -> str:
-    parts = [f"coalesce({column.send}({value(column)}), '')" for column in outputs]
-    return f"substr(sha256({' || '.join(parts) or 'NULL'}), 1, 8)"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from hashlib import sha256
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,7 @@ from batchwell.files.postgres import encoding
 from batchwell.files.postgres.connection import Connection, quoted
 from batchwell.files.postgres.decoding import Column
 
+_CHECKSUM_BYTES = 8
 _TABLE = "pg_temp.batchwell_section"
 # A cast to one of these with a length would cut a long value short. An assignment refuses it.
 _CUT_BY_A_CAST = ("varchar", "bpchar", "bit", "varbit")
@@ -24,7 +26,7 @@ SET LOCAL enable_hashjoin = off; SET LOCAL enable_mergejoin = off; SET LOCAL ena
 
 
 class Staged:
-    """In SQL it is `s`, with `number`, `digest`, `truncated` and `error` as text or bytes."""
+    """Once it is loaded, it is `s` in SQL, with `number`, `digest`, `truncated` and `error`."""
 
     table = f"{_TABLE} s"
 
@@ -49,21 +51,40 @@ class Staged:
             if values[column].null_count:
                 row = first_row + pc.index(values[column].is_null(), True).as_py()
                 raise InputError(f"Row {row:,} has no value for the key {column.name!r}.")
-        fields = {
-            f"c{at}": encoding.staged(array, column, partial(on_change, column))
-            for at, (column, array) in enumerate(values.items())
+        self._values = {
+            column: encoding.staged(array, column, partial(on_change, column))
+            for column, array in values.items()
         }
         digests = cells.plain(rows[DIGEST]).cast(pa.binary())
         errors = cells.plain(rows[ERROR]).cast(pa.string())
-        fields |= {
+        self._own = {
             "number": ("text", pa.array(np.arange(len(rows)) + first_row).cast(pa.string())),
             "digest": ("bytea", pc.if_else(cells.plain(rows[OUTPUT]).is_valid(), digests, None)),
             "truncated": ("text", cells.plain(rows[TRUNCATED]).cast(pa.string())),
             "error": ("text", encoding.without_escaped_nul(errors)),
         }
-        listed = ", ".join(f"{name} {kind}" for name, (kind, _) in fields.items())
-        db.run(f"CREATE TABLE {_TABLE} ({listed}) ON COMMIT DROP; {_BY_INDEX}")
-        db.copy(_TABLE, encoding.copy_data([data for _, data in fields.values()]))
+        self.is_exact = all(kind == column.unbounded for column, (kind, _) in self._values.items())
+        """Whether each value has the very bytes that its column's `send` would give."""
+
+    def load(self) -> None:
+        self._load(self.columns, self._own)
+
+    def load_keys(self, outputs: Sequence[Column]) -> None:
+        """Only what the ledger needs, if the rows are exact and are to be copied to the target."""
+        parts = [self._values[column][1].cast(pa.large_binary()).to_pylist() for column in outputs]
+        rows = zip(*parts, strict=True) if parts else [()] * self.rows
+        sums = [sha256(b"".join(filter(None, row))).digest()[:_CHECKSUM_BYTES] for row in rows]
+        self._load(self.key, self._own | {"checksum": ("bytea", pa.array(sums, pa.binary()))})
+
+    def copy_to(self, table: object) -> None:
+        names = ", ".join(quoted(column.name) for column in self.columns)
+        data = encoding.copy_data([data for _, data in self._values.values()])
+        self._db.copy(f"{table} ({names})", data)
+
+    def checksum(self, outputs: Sequence[Column]) -> str:
+        if "checksum" in self._loaded:
+            return "s.checksum"
+        return checksum_of(outputs, lambda column: f"{self.value(column)}::{column.type}")
 
     def value(self, column: Column) -> str:
         kind = column.unbounded if column.item in _CUT_BY_A_CAST else column.type
@@ -83,3 +104,15 @@ class Staged:
             f" FROM {self.table} GROUP BY {groups}) d"
             f" WHERE {same} AND t.{quoted(index.name)} > d.last"
         )
+
+    def _load(self, columns: Sequence[Column], own: dict[str, tuple[str, pa.Array]]) -> None:
+        self._loaded = {f"c{self.columns.index(c)}": self._values[c] for c in columns} | own
+        listed = ", ".join(f"{name} {kind}" for name, (kind, _) in self._loaded.items())
+        self._db.run(f"CREATE TABLE {_TABLE} ({listed}) ON COMMIT DROP; {_BY_INDEX}")
+        self._db.copy(_TABLE, encoding.copy_data([data for _, data in self._loaded.values()]))
+
+
+def checksum_of(outputs: Sequence[Column], value: Callable[[Column], str]) -> str:
+    """The SQL for what `Staged.load_keys` works out."""
+    parts = [f"coalesce({column.send}({value(column)}), '')" for column in outputs]
+    return f"substr(sha256({' || '.join(parts) or 'NULL'}), 1, {_CHECKSUM_BYTES})"

@@ -51,6 +51,9 @@ class Target:
         alike = [c for c in self.columns.values() if columns.key(c.name) == columns.key(name)]
         return self.columns.get(name) or (alike[0] if len(alike) == 1 else None)
 
+    def named(self, names: Sequence[str]) -> list[Column]:
+        return [self.columns[name] for name in names]
+
     def named_after(self, output: str) -> list[str]:
         """The columns that may be a model's, before it is known what that gives."""
         if column := self.find(output):

@@ -35,18 +35,23 @@ class Writer:
         self._declared, self._is_in_place, self._note = declared, is_in_place, note
         self._has_passages = bool(plan.split and not plan.pool)
 
-    def write(self, table: pa.Table, first_row: int, state: State) -> Staged:
-        rows = self.stage(table, first_row, state)
+    def write(self, table: pa.Table, first_row: int, state: State) -> None:
+        rows, target = self.stage(table, first_row, state), self._target
         are_all_new = state.made_in == state.number
+        if are_all_new and rows.is_exact:
+            rows.load_keys(target.named(state.outputs))
+            self._ledger.record(rows, state, are_all_new)
+            rows.copy_to(target.name)
+            return
+        rows.load()
         self._ledger.record(rows, state, are_all_new)
         if not are_all_new:
-            self._target.update(rows)
+            target.update(rows)
         if not self._is_in_place:  # There, a row that is missing has been deleted since.
-            self._target.insert(rows, are_all_new)
+            target.insert(rows, are_all_new)
         if self._has_passages and not are_all_new:
-            rows.delete_later_passages(self._target.name)
+            rows.delete_later_passages(target.name)
             rows.delete_later_passages(self._ledger.rows)
-        return rows
 
     def stage(self, table: pa.Table, first_row: int, state: State) -> Staged:
         target, laid_out = self._target, layout.laid_out(table, self._plan)
@@ -75,8 +80,7 @@ class Writer:
             values[column] = array
         state.written = [column.name for column in values]
         state.schema = table.schema.serialize().to_pybytes()
-        own_key = [target.columns[name] for name in state.key]
-        return Staged(self._db, table, first_row, values, own_key, self._note)
+        return Staged(self._db, table, first_row, values, target.named(state.key), self._note)
 
     def _key(self, table: pa.Table) -> list[str]:
         names = tables.users_columns(table)
