@@ -28,7 +28,7 @@ programs: $(BIN)/pip
 	-@scripts/ensure-program redis-server-6.2 redis-server=6.2 redis-server
 	-@scripts/ensure-program chromium
 	-@scripts/ensure-program minio minio-server
-	-@scripts/ensure-program postgres 'postgresql pgvector' postgres
+	-@scripts/ensure-program postgres-pgvector 'postgresql pgvector' postgres
 	-@scripts/ensure-program llama-server 'llama.cpp=*=cpu*' llama-server
 
 quick: setup

@@ -18,6 +18,8 @@ from batchwell.launch.children import LOOPBACK, Child
 
 PASSWORD = "sesame-1234"
 
+# A link to `postgres`. One that is on the path may lack pgvector.
+_PROGRAM = "postgres-pgvector"
 _UNPRIVILEGED = "nobody"
 
 
@@ -25,8 +27,8 @@ _UNPRIVILEGED = "nobody"
 def private_postgres(*settings: str) -> Iterator[str]:
     """Gives the URL of its database `postgres`. Each setting is NAME=VALUE."""
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    if not (program := shutil.which("postgres", path=path)):
-        raise FileNotFoundError("postgres is not installed. Run `make programs`.")
+    if not (program := shutil.which(_PROGRAM, path=path)):
+        raise FileNotFoundError(f"{_PROGRAM} is not installed. Run `make programs`.")
     programs, port = Path(program).resolve().parent, children.free_port()
     url = f"postgresql://postgres:{PASSWORD}@{LOOPBACK}:{port}/postgres"
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:

@@ -58,6 +58,8 @@ _LONGEST = [
     "openai_chat",
     "embed",
     "resume",
+    "postgres_faults",
+    "postgres",
     "capacity",
     "chat_guide",
     "run_command",
@@ -184,7 +186,7 @@ def s3(tmp_path_factory):
 def postgres_server():
     from benchmarks.postgres_server import private_postgres
 
-    program("postgres")
+    program("postgres-pgvector")
     with private_postgres("fsync=off") as url:
         yield url
 
