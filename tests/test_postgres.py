@@ -2,6 +2,7 @@
 
 import json
 from decimal import Decimal
+from unittest import mock
 from uuid import UUID
 
 import psycopg
@@ -14,6 +15,7 @@ from rows import json_lines, numbered, vectors, write_csv
 
 from batchwell import InputError, StorageError
 from batchwell.errors import ErrorBudgetError
+from batchwell.files.postgres.sink import PostgresSink
 from batchwell.launch import children
 from batchwell.storage import places
 from benchmarks.postgres_server import PASSWORD
@@ -215,6 +217,28 @@ def test_a_document_that_became_shorter_loses_its_later_passages(run, database, 
         run(table="words", model="bert")
 
 
+def test_a_job_that_splits_resumes_after_its_last_whole_document(run, database):
+    database.run("UPDATE docs SET text = repeat(text || ' leaves at dawn . ', 40)")
+    options, commit = {"model": "bert", "split": 40, "window": 20}, PostgresSink.commit
+
+    def commit_and_stop(*arguments):
+        commit(*arguments)
+        raise KeyboardInterrupt
+
+    rows = "SELECT id, passage_index, passage FROM {} ORDER BY 1, 2"
+    run(table="whole", **options)
+    for _ in range(3):
+        with (
+            mock.patch.object(PostgresSink, "commit", commit_and_stop),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            run(**options)
+        done = database.run(rows.format("out"))
+        assert done == database.run(rows.format(f"whole WHERE id <= {done[-1][0]}"))
+    assert run(**options).resumed == len(done)
+    assert database.run(rows.format("out")) == database.run(rows.format("whole"))
+
+
 def test_nothing_is_reused_from_other_parameters_even_after_a_partial_run(run, database):
     run()
     report = run(params={"scale": 2}, update=True, limit=4)
@@ -257,6 +281,23 @@ def test_vectors_are_added_to_the_table_that_is_read(run, database, tmp_path):
         ("row 3", "[33,66]")
     ]
     assert database.value("SELECT count(*) FROM docs WHERE owner = 'me'") == 10
+
+
+def test_a_table_that_a_job_made_can_be_read_and_written_at_once(run, database):
+    run()
+    database.run("UPDATE out SET text = 'row 5' WHERE id = 0")
+    run(from_table="out", update=True)
+    assert database.run("SELECT text, output::text FROM out WHERE id = 0") == [("row 5", "[5,10]")]
+
+
+def test_a_csvs_cells_are_parsed_as_the_tables_types(run, database, tmp_path):
+    database.run("CREATE TABLE out (id int PRIMARY KEY, due date, output real[])")
+    (input := tmp_path / "in.csv").write_text("id,due,text\n01,2026-01-02,row 1\n2,,row 2\n")
+    run(input)
+    assert database.run("SELECT id, due::text, output FROM out ORDER BY id") == [
+        (1, "2026-01-02", [1, 2]),
+        (2, None, [2, 4]),
+    ]
 
 
 def test_only_a_table_that_is_owned_loses_rows(run, database):

@@ -24,6 +24,8 @@ def staged(
     `on_change` is told of values that Postgres cannot hold, and of what takes their place.
     """
     array = cells.plain(array)
+    if cells.is_text(array.type) and column.category not in ("S", "E"):
+        array = pc.if_else(pc.equal(array, ""), None, array)  # A CSV's empty cell.
     if array.null_count == len(array):
         return column.unbounded, pa.nulls(len(array), pa.binary())
     if column.is_vector and cells.is_list(array.type):

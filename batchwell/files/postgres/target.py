@@ -82,7 +82,8 @@ class Target:
 
     def retype(self, column: Column, wanted: Wanted, keeps_values: bool) -> None:
         name, kind = quoted(column.name), self._type(wanted)
-        values = f"to_jsonb({name})" if kind == "jsonb" else f"{name}::{kind}"
+        old = f"{name}::real[]" if column.is_vector else name
+        values = f"to_jsonb({old})" if kind == "jsonb" else f"{old}::{kind}"
         self._alter(f"ALTER {name} TYPE {kind} USING {values if keeps_values else 'NULL'}")
 
     def misfit(self, what: str) -> InputError:

@@ -70,7 +70,7 @@ class Writer:
         elif not target.columns.keys() >= set(state.outputs):
             state.outputs = state.output_names = []
         # What an earlier pass wrote there would be taken for this one's.
-        stale = state.outputs if state.made_in is None else state.written
+        stale = state.outputs if state.made_in is None or self._is_in_place else state.written
         values = {target.columns[n]: pa.nulls(len(table)) for n in stale if n in target.columns}
         for name, own_name in names.items():
             column, array = target.columns[own_name], cells.plain(laid_out[name])
@@ -152,6 +152,8 @@ def _fits(column: Column, wanted: Wanted) -> bool:
 
 def _outgrows(column: Column, now: Wanted, before: Wanted | None) -> bool:
     """A file's later rows may need a wider type than its first ones did. JSON holds any."""
-    if before and not now.declared and column.unbounded != "jsonb" and not column.is_vector:
-        return sql_types.natural(before.kind) != sql_types.natural(now.kind)
-    return not _fits(column, now)
+    if not before or before.kind == now.kind or now.declared or column.unbounded == "jsonb":
+        return not _fits(column, now)
+    if column.is_vector:
+        return sql_types.vector_width(now.kind) != column.modifier
+    return sql_types.natural(before.kind) != sql_types.natural(now.kind)
