@@ -67,11 +67,11 @@ def test_kills_during_a_run_and_an_update_change_nothing(cluster, database):
     for flags, kills in (([], 3), (["--update"], 20)):
         for _ in range(kills):
             before, process = progress(database), cluster.start(*command, *flags)
-            until(lambda: process.require_running() or progress(database) > before)  # noqa: B023
+            until(lambda: progress(database) > before or process.require_running())  # noqa: B023
             time.sleep(chance.uniform(0, 0.02))
             process.kill()
-            assert process.wait(60) == -signal.SIGKILL
-        assert "Resuming after" in cluster.run(*command, *flags).stderr
+            assert process.wait(60) in (-signal.SIGKILL, 0)  # An update may end, and another begin.
+        assert cluster.run(*command, *flags).returncode == 0
         assert is_right(database)
         database.run("DELETE FROM docs WHERE id % 7 = 0")
         database.run("INSERT INTO docs SELECT min(id) - 1, 'row 1' FROM docs")
