@@ -361,3 +361,25 @@ def test_a_detached_job_has_the_same_columns(site, run):
     assert pq.read_table(output).to_pylist() == [
         {"text": "b", "output_team": None, "output_code": "b"}
     ]
+
+
+@pytest.mark.parametrize("name", ["out.parquet", "out.jsonl", "out.csv"])
+@pytest.mark.parametrize("details", [False, True])
+def test_typed_answers_are_updated_as_if_all_were_asked(run, server, name, details):
+    def contents(path):
+        if name.endswith(".csv"):
+            return list(csv.reader(path.read_text().splitlines()))
+        return pq.read_table(path) if name.endswith(".parquet") else path.read_text()
+
+    items = [{"price": 2, "tag": {"a": [1]}}]
+    full = json.dumps({"why": "007", "count": 3, "due": "2024-03-01", "items": items, "any": "1"})
+    sparse, new = '{"items": []}', '{"why": "", "count": 4, "any": [null]}'
+    options = {"schema": SCHEMA, "params": {"details": details, "temperature": 0}}
+    run([full, "no JSON", sparse], name, **options)
+    answers = [sparse, new, "no JSON", full, new]
+    fresh = contents(run(answers, f"fresh-{name}", **options)[1])
+    for expected in ({new, "no JSON"}, {"no JSON"}):
+        server.asked.clear()
+        report, output = run(answers, name, overwrite=False, update=True, **options)
+        assert {each["messages"][-1]["content"] for each in server.asked} == expected
+        assert (report.failed, contents(output)) == (1, fresh)

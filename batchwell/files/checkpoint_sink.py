@@ -132,18 +132,25 @@ class CheckpointSink(ExitStack, Sink):
 
     def _is_same_work(self, found: Manifest) -> bool:
         """If not, only --update goes on: nobody is there to give --restart to a nightly job."""
+        is_stdin = self._plan.input == [STDIN]
+        if self._plan.update and is_stdin and found.version > 1:  # Its rows have digests.
+            self._abandon(found, "standard input may have changed")
+            return False
         try:
             resuming.require_same_work(found, self._plan, self._source)
         except resuming.ChangedError as error:
-            if not self._plan.update or self._plan.input == [STDIN]:  # It has been read by now.
+            if not self._plan.update or is_stdin:  # It has been read by now.
                 raise
-            self._reporter.note(f"The job that was stopped starts again, as {error.change}.")
-            self._checkpoint.resume(found.counts.rows, pa.schema([]))
-            self._abandoned = found, (rows := self.enter_context(closing(Spool())))
-            usable = (table for table in self.tables() if DIGEST in table.column_names)
-            deque(rows.fill(table.select([DIGEST, OUTPUT, TRUNCATED]) for table in usable), 0)
+            self._abandon(found, error.change)
             return False
         return True
+
+    def _abandon(self, found: Manifest, change: str) -> None:
+        self._reporter.note(f"The job that was stopped starts again, as {change}.")
+        self._checkpoint.resume(found.counts.rows, pa.schema([]))
+        self._abandoned = found, (rows := self.enter_context(closing(Spool())))
+        usable = (table for table in self.tables() if DIGEST in table.column_names)
+        deque(rows.fill(table.select([DIGEST, OUTPUT, TRUNCATED]) for table in usable), 0)
 
     def _start_again(self) -> None:
         self._checkpoint.clear()

@@ -11,12 +11,10 @@ from msgspec.structs import replace
 
 from batchwell.celery_ext.app import App
 from batchwell.errors import InputError, StorageError, WireError
-from batchwell.files import resuming
-from batchwell.files.arrow.tables import DIGEST, OUTPUT
+from batchwell.files.arrow.tables import DIGEST
 from batchwell.files.checkpoint_sink import CheckpointSink
 from batchwell.files.inflight.workload import TableWorkload, Workload
 from batchwell.files.input.source import ResumableSource
-from batchwell.files.output import layout, manifest
 from batchwell.files.output.background import BackgroundWriter
 from batchwell.files.output.checkpoint import Checkpoint
 from batchwell.files.output.destination import Destination
@@ -24,8 +22,7 @@ from batchwell.files.output.manifest import Counts
 from batchwell.files.output.sink import UpdatedSink
 from batchwell.files.plan import Plan
 from batchwell.files.reporter import Reporter
-from batchwell.files.update import digest_file, readers
-from batchwell.files.update.earlier import EarlierOutput, can_tell_inputs
+from batchwell.files.update import digest_file, earlier, held_inputs, readers
 from batchwell.files.update.workload import Digesting, Updating
 
 
@@ -36,6 +33,8 @@ class FileSink(CheckpointSink, UpdatedSink):
         super().__init__(app, plan, reporter, source, Checkpoint(to.partial))
         self.enter_context(self._checkpoint)
         self._to, self._writer = to, BackgroundWriter(to, self._checkpoint, reporter.note)
+        self._earlier: earlier.EarlierOutput | None = None
+        self._inputs: list[str] = []
         self._reuses_file = False
 
     def open(self) -> bool:
@@ -45,6 +44,10 @@ class FileSink(CheckpointSink, UpdatedSink):
         self.callback(self._writer.close)
         if self._plan.update:
             self._publish_what_is_whole()
+            self._to.require_free()
+            self._earlier = earlier.find(self._to, self._plan, self._reporter.note)
+        if self._earlier:
+            self._earlier.require_within_limit()
         if (found := self.take_over()) and found.state == "written" and self._to.has_arrived():
             return False
         self._to.require_free()
@@ -53,37 +56,23 @@ class FileSink(CheckpointSink, UpdatedSink):
     def tracked(self, workload: TableWorkload) -> Workload:
         """The workload that --update needs, in this job or in a later one."""
         plan, source, self._workload = self._plan, self._source, workload
+        self._inputs = held_inputs.spelled(workload)
         if plan.update:
             folder = Path(self._to.partial.path) if self._to.place.is_local else None
             store, note = self._app.store, self._reporter.note
             return Updating(workload, source.roots, plan, self, store, note, folder)
+        is_held = held_inputs.will_be_held(self._to, plan, workload, source.has_file_rows)
         # Asking for every file's size and time would slow a job that is never updated.
-        if plan.by_reference or can_tell_inputs(self._to, plan, workload, source.has_file_rows):
-            return workload
-        return Digesting(workload, source.roots)
+        return workload if is_held or plan.by_reference else Digesting(workload, source.roots)
 
     def earlier(self, expected: pa.DataType) -> Iterator[pa.Table]:
-        plan, model = self._plan, self._manifest.model
         yield from self.abandoned_rows()
-        if not (self._to.files() and (then := manifest.load(self._to.manifest))):
-            return
-        if not then.outputs:  # Release 0.1 wrote it, and stored no kind.
-            then.model.kind = resuming.unstated_kind(readers.last_type(self._to), model)
-        if note := resuming.why_not_reusable(then, plan, model):
-            self._reporter.note(note)
-            return
-        model.precisions = sorted({*model.precisions, *then.model.precisions})
-        output = EarlierOutput(self._to, then, plan, self._workload, self._source.has_file_rows)
-        self._reuses_file = True
-        yield from output.tables(expected)
+        if self._earlier and self._earlier.is_reusable_by(self._manifest.model):
+            self._reuses_file = True
+            yield from self._earlier.tables(expected, self._workload, self._source.has_file_rows)
 
     def as_written(self, outputs: pa.Array) -> pa.Array:
-        if pa.types.is_null(outputs.type) or not self._reuses_file:
-            return outputs
-        columns = layout.outputs(pa.table({OUTPUT: outputs}), OUTPUT)
-        written = {name: readers.as_written(self._to, column) for name, column in columns.items()}
-        is_same = all(written[name] is column for name, column in columns.items())
-        return outputs if is_same else layout.joined(written, OUTPUT, outputs.type)
+        return readers.as_written(self._to, outputs) if self._reuses_file else outputs
 
     def require_fit(self, schema: pa.Schema) -> None:
         self._to.require_fit(schema)
@@ -110,6 +99,7 @@ class FileSink(CheckpointSink, UpdatedSink):
         if DIGEST in (self._checkpoint.read(0).schema if self.counts.rows else schema).names:
             output = self._to.files(is_staged=True)
             digest_file.write(self._to.staged_digests, self._manifest.job, output, self.tables())
+        self._manifest.inputs = self._inputs
         self._manifest.outputs = self._to.output_columns(schema)
         self._checkpoint.save(replace(self._manifest, state="written"))
 

@@ -38,10 +38,10 @@ def escape_formulas(column: pa.Array) -> pa.Array:
     return pc.if_else(is_formula, json_text.joined("'", column), column)
 
 
-def unless_escaped(column: pa.Array) -> pa.Array:
-    """With null for each text that `escape_formulas` may have made from another."""
-    after_first = pc.utf8_slice_codeunits(column, 1)
-    return pc.if_else(pc.and_(pc.starts_with(column, "'"), _is_formula(after_first)), None, column)
+def may_be_escaped(texts: pa.Array) -> pa.Array:
+    """Whether `escape_formulas` may have made each text from another."""
+    after_first = pc.utf8_slice_codeunits(texts, 1)
+    return pc.and_(pc.starts_with(texts, "'"), _is_formula(after_first)).fill_null(False)
 
 
 def _is_formula(column: pa.Array) -> pa.Array:

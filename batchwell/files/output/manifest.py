@@ -56,6 +56,8 @@ class Manifest(msgspec.Struct, kw_only=True):
     model: ModelVersion
     options: dict[str, Any]
     counts: Counts
+    inputs: list[str] = []
+    """The columns that the model got, as --column takes them, once the output is whole."""
     outputs: list[str] = []
     """The columns that the model made, once the output is whole. Release 0.1 lists none."""
     position: list[str] | None = None

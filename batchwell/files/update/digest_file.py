@@ -10,18 +10,19 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from batchwell.data.formats import Format
 from batchwell.errors import WireError
 from batchwell.files.arrow import cells
-from batchwell.files.arrow.tables import DIGEST, TRUNCATED
+from batchwell.files.arrow.tables import DIGEST, ERROR, TRUNCATED
 from batchwell.files.update.digests import SIZE
 from batchwell.storage.places import Place
 
 VERSION = 1
 
 _RECORD = np.dtype([("digest", f"V{SIZE}"), ("truncated", "i1")])
-"""The digest is all zeros if the row has none. Then comes 1, 0, or -1 if that is not known."""
+"""The digest is all zeros if the row has none or failed. Then comes 1, 0, or -1 for unknown."""
 
 
 class _Header(msgspec.Struct):
@@ -38,7 +39,9 @@ def write(place: Place, job: str, output: list[Place], parts: Iterable[pa.Table]
     with place.writer() as file:
         file.write(msgspec.json.encode(_Header(VERSION, job, _fingerprint(output))) + b"\n")
         for part in parts:
-            digests = cells.plain(part[DIGEST]).fill_null(bytes(SIZE)).cast(pa.binary(SIZE))
+            # The output may not show that a row has failed: a lone CSV column has an empty text.
+            digests = pc.if_else(part[ERROR].is_null(), part[DIGEST], None)
+            digests = cells.plain(digests).fill_null(bytes(SIZE)).cast(pa.binary(SIZE))
             records = np.empty(len(part), _RECORD)
             records["digest"] = np.frombuffer(digests.buffers()[1], f"V{SIZE}", len(part))
             records["truncated"] = part[TRUNCATED].cast(pa.int8()).fill_null(-1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from itertools import takewhile
 from typing import NoReturn
 
@@ -9,116 +10,109 @@ import msgspec
 import pyarrow as pa
 
 from batchwell.errors import InputError
-from batchwell.files.arrow import cells, tables
-from batchwell.files.arrow.passage_columns import PASSAGE
+from batchwell.files import resuming
 from batchwell.files.arrow.tables import DIGEST, OUTPUT, TRUNCATED
 from batchwell.files.inflight.workload import TableWorkload
-from batchwell.files.input.feed import Feed
-from batchwell.files.input.source import Fragments, RowSource
-from batchwell.files.output import layout
+from batchwell.files.output import layout, manifest
 from batchwell.files.output.destination import Destination
-from batchwell.files.output.manifest import Manifest
+from batchwell.files.output.manifest import Manifest, ModelVersion
 from batchwell.files.plan import Plan
-from batchwell.files.update import digest_file, digests, readers
-from batchwell.storage.places import Place
+from batchwell.files.update import digest_file, readers
+from batchwell.files.update.held_inputs import HeldInputs, NotHeldError
 
 _NextRows = Callable[[int], dict[str, pa.Array]]
 """Gives `DIGEST` and `TRUNCATED` for that many more rows."""
 
 
-def can_tell_inputs(to: Destination, plan: Plan, workload: TableWorkload, has_files: bool) -> bool:
-    """Whether the output will hold the model's inputs, and so needs no file of digests."""
-    types = dict(zip(workload.schema.names, workload.schema.types, strict=True))
-    kept = [types.get(name) for name in workload.inputs.values()]
-    if (
-        not to.keeps_input
-        or None in kept
-        or plan.truncated_column
-        or _why_not_held(plan, has_files)
-    ):
-        return False
-    return to.suffix == ".parquet" or all(map(cells.is_text, kept))
-
-
 class EarlierOutput:
     def __init__(
-        self,
-        to: Destination,
-        manifest: Manifest,
-        plan: Plan,
-        workload: TableWorkload,
-        has_files: bool,
+        self, to: Destination, made: Manifest, plan: Plan, note: Callable[[str], None]
     ) -> None:
-        """`plan`, `workload` and `has_files` are of the job that updates it."""
-        self._to, self._manifest, self._has_files = to, manifest, has_files
-        self._now, self._workload = plan, workload
+        """`plan` is of the job that updates it."""
+        self._to, self._manifest, self._now, self._note = to, made, plan, note
         ends = {"version": 1, "input": [plan.output], "output": plan.output}
-        self._then = msgspec.convert(manifest.options | ends, Plan)
+        self._then = msgspec.convert(made.options | ends, Plan)
 
-    def tables(self, expected: pa.DataType) -> Iterator[pa.Table]:
+    def require_within_limit(self) -> None:
+        """A trial with --limit must not cut short an output that was dear to make."""
+        counts, limit = self._manifest.counts, self._now.limit
+        if limit is not None and limit < (rows := counts.documents or counts.rows):
+            raise InputError(
+                f"{self._to.place} was made from {rows:,} rows, and --update with --limit "
+                f"{limit} would drop the rest. For a trial, name another output. To cut this "
+                "one short, give --overwrite in place of --update."
+            )
+
+    def is_reusable_by(self, model: ModelVersion) -> bool:
+        """If so, `model` gains the precisions that its rows were computed in."""
+        then = self._manifest.model
+        if not self._manifest.outputs:  # Release 0.1 wrote it, and stored no kind.
+            then.kind = resuming.unstated_kind(readers.last_type(self._to), model)
+        if why := resuming.why_not_reusable(self._manifest, self._now, model):
+            self._note(why)
+            return False
+        model.precisions = sorted({*model.precisions, *then.precisions})
+        return True
+
+    def tables(
+        self, expected: pa.DataType, workload: TableWorkload, has_files: bool
+    ) -> Iterator[pa.Table]:
         """Tables of `DIGEST`, `OUTPUT` and `TRUNCATED`. `expected` is for `layout.joined`."""
         if not self._manifest.counts.rows:
             return
-        names, name = readers.column_names(self._to), self._then.output_column
-        outputs = self._manifest.outputs or self._likely_outputs(names)
-        for missing in set(outputs) - set(names if self._to.keeps_input else outputs):
+        to, then, names = self._to, self._then, readers.column_names(self._to)
+        outputs = self._manifest.outputs or self._likely_outputs(names, workload)
+        for missing in set(outputs) - set(names if to.keeps_input else outputs):
             self._refuse(f"It has no column {missing!r}.")
+        kept = [name for name in names if name not in (*outputs, then.truncated_column)]
         with ExitStack() as stack:
-            kept = [each for each in names if each not in outputs]
-            about = self._recorded(stack) or self._derived(stack, kept)
-            for table in readers.tables(self._to, outputs, are_outputs=True):
-                if len(table):
-                    found = dict(zip(outputs, table.columns, strict=True))
-                    output = layout.joined(found, name, expected)
-                    yield pa.table({OUTPUT: output} | about(len(table)))
-
-    def _likely_outputs(self, names: list[str]) -> list[str]:
-        """Release 0.1 did not list them. They are the last columns, and none is the input's."""
-        name, inputs = self._then.output_column, self._workload.schema.names
-        last = takewhile(lambda n: n.startswith(f"{name}_") and n not in inputs, reversed(names))
-        return list(last)[::-1] or [name]
+            about = self._recorded(stack) or self._derived(stack, kept, workload, has_files)
+            for table in filter(len, readers.tables(to, outputs, are_outputs=True)):
+                found = dict(zip(outputs, table.columns, strict=True))
+                known = about(len(table))
+                if to.is_exact_csv:  # Otherwise an apostrophe would be written again anyway.
+                    known[DIGEST] = readers.unless_escaped(to, known[DIGEST], table.columns)
+                yield pa.table({OUTPUT: layout.joined(found, then.output_column, expected)} | known)
 
     def _recorded(self, stack: ExitStack) -> _NextRows | None:
         if self._to.digests.info() is None:
             return None
         file = stack.enter_context(self._to.digests.reader())
         is_valid = digest_file.is_of(file, self._manifest.job, self._to.files())
-        return (lambda rows: digest_file.read(file, rows)) if is_valid else None
+        return partial(digest_file.read, file) if is_valid else None
 
-    def _derived(self, stack: ExitStack, kept: list[str]) -> _NextRows:
-        """Make the model's inputs again from the output's own columns, as the earlier job did."""
-        then = self._then
-        if why := _why_not_held(then, self._has_files):
-            self._refuse(why)
-        kept = [name for name in kept if name != then.truncated_column]
-        needed = [] if then.split else self._workload.inputs.values()
-        if not kept or (then.keep is not None and not then.prompt and not set(needed) <= set(kept)):
-            lacking = ", ".join(repr(name) for name in needed if name not in kept)
-            self._refuse(f"It does not hold the model's input, the column {lacking}.")
-        column = [PASSAGE] if then.split else then.column
-        plan = Plan(version=1, input=then.input, output=then.output, keep=[], column=column)
-        plan = msgspec.structs.replace(plan, prompt=then.prompt)
-        if self._to.suffix != ".parquet" and not then.split:
-            plan = msgspec.structs.replace(plan, dtype=then.dtype, infer_types=then.infer_types)
+    def _derived(
+        self, stack: ExitStack, kept: list[str], workload: TableWorkload, has_files: bool
+    ) -> _NextRows:
+        columns = self._manifest.inputs or self._likely_inputs(kept, workload)
         try:
-            feed = stack.enter_context(closing(Feed(_Rows(self._to, kept), plan)))
-        except InputError as error:
-            self._refuse(f"It does not hold the model's input. {error}")
-        if (
-            then.keep is not None
-            and not (then.split or then.prompt)
-            and then.column != self._now.column
-        ):
-            self._refuse("It has only some of the input's columns, and --column has changed.")
-        truncated = None if self._manifest.counts.truncated else False
+            held = HeldInputs(self._to, self._then, columns, kept, has_files)
+        except NotHeldError as why:
+            self._refuse(str(why))
+        stack.enter_context(closing(held))
+        if self._to.digests.info():
+            self._note(
+                f"{self._to.place.name} has changed since {self._to.digests.name} was written. "
+                "Each of its outputs is taken to belong to the inputs that are now beside it."
+            )
+        truncated = pa.scalar(None if self._manifest.counts.truncated else False, pa.bool_())
+        return lambda rows: {DIGEST: held.digests(rows), TRUNCATED: pa.repeat(truncated, rows)}
 
-        def next_rows(rows: int) -> dict[str, pa.Array]:
-            section = feed.take(rows, 2**62)
-            assert section is not None
-            marks = pa.repeat(pa.scalar(truncated, pa.bool_()), rows)
-            return {DIGEST: pa.array(digests.of(section), pa.binary()), TRUNCATED: marks}
+    def _likely_outputs(self, names: list[str], workload: TableWorkload) -> list[str]:
+        """Release 0.1 did not list them. They are the last columns, and none is the input's."""
+        name, inputs = self._then.output_column, workload.schema.names
+        last = takewhile(lambda n: n.startswith(f"{name}_") and n not in inputs, reversed(names))
+        return list(last)[::-1] or [name]
 
-        return next_rows
+    def _likely_inputs(self, kept: list[str], workload: TableWorkload) -> list[str]:
+        """Nor did it list these. Its --column may mean other columns among the few it kept."""
+        then = self._then
+        if then.keep is not None or not kept:
+            if lacking := ", ".join(repr(n) for n in workload.inputs.values() if n not in kept):
+                self._refuse(f"It does not hold the model's input, the column {lacking}.")
+            if then.column != self._now.column:
+                self._refuse("It has only some of the input's columns, and --column has changed.")
+        return then.column
 
     def _refuse(self, why: str) -> NoReturn:
         digests = self._to.digests
@@ -131,29 +125,6 @@ class EarlierOutput:
         )
 
 
-def _why_not_held(plan: Plan, has_files: bool) -> str | None:
-    if plan.pool or (plan.split and plan.prompt):
-        return "It does not hold the passages that the model got."
-    if (has_files or plan.paths or plan.by_reference) and not plan.split:
-        return "It holds the files' paths, and not their contents."
-    return None
-
-
-class _Rows(RowSource):
-    """An output's other columns, as a job's input."""
-
-    def __init__(self, to: Destination, names: list[str]) -> None:
-        self._to, self._names = to, names
-        self.estimate, self.has_file_rows, self.folder, self.roots = (
-            None,
-            False,
-            Place.at("."),
-            None,
-        )
-        self.note, self.check = lambda text: None, lambda: None
-
-    def fragments(self) -> Fragments:
-        for table in readers.tables(self._to, self._names, are_outputs=False):
-            yield tables.of(
-                {name: cells.plain(table[name]) for name in self._names}, len(table), {}
-            )
+def find(to: Destination, plan: Plan, note: Callable[[str], None]) -> EarlierOutput | None:
+    made = manifest.load(to.manifest) if to.files() else None
+    return EarlierOutput(to, made, plan, note) if made else None

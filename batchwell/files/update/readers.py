@@ -7,7 +7,7 @@ import csv
 import io
 import json
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import BinaryIO
@@ -15,13 +15,15 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
 from batchwell.errors import InputError
 from batchwell.files.arrow import cells, json_text
-from batchwell.files.output import csv_cells
+from batchwell.files.arrow.tables import OUTPUT
+from batchwell.files.output import csv_cells, layout
 from batchwell.files.output.destination import Destination
 from batchwell.storage.places import Place
 
@@ -34,13 +36,21 @@ _UNREADABLE = (pa.ArrowException, OSError, ValueError, KeyError, csv.Error)
 _decode_lines = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode_lines
 
 
+class UnreadableError(InputError):
+    """The output is damaged."""
+
+
 def column_names(to: Destination) -> list[str]:
     with _opened(to, to.files()[0]) as file:
         if to.suffix == ".parquet":
             return pq.read_schema(file).names
         if to.suffix in _DELIMITERS:
             text = io.TextIOWrapper(file, "utf-8-sig", newline="")
-            return next(csv.reader(text, delimiter=_DELIMITERS[to.suffix]), [])
+            header = next(csv.reader(text, delimiter=_DELIMITERS[to.suffix]), [])
+            escaped = csv_cells.may_be_escaped(pa.array(header, pa.string())).to_pylist()
+            return [
+                name[1:] if is_so else name for name, is_so in zip(header, escaped, strict=True)
+            ]
         return [] if to.suffix == ".npy" else list(chain(*_decode_lines(file.readline())))
 
 
@@ -66,18 +76,30 @@ def tables(to: Destination, names: list[str], are_outputs: bool) -> Iterator[pa.
             elif to.suffix == ".npy":
                 yield from (pa.table([column], names) for column in _array(file))
             elif to.suffix in _DELIMITERS:
-                trusts_escapes = are_outputs and not to.is_exact_csv
-                yield from _delimited(file, names, _DELIMITERS[to.suffix], trusts_escapes)
+                yield from _delimited(file, column_names(to), names, _DELIMITERS[to.suffix])
             else:
                 yield from _json_lines(file, names, are_outputs)
 
 
-def as_written(to: Destination, column: pa.Array) -> pa.Array:
-    """A new output as `tables` would give it back, so that it can stand beside old ones."""
+def unless_escaped(to: Destination, digests: pa.Array, columns: Iterable[pa.Array]) -> pa.Array:
+    """With null for each row in which a cell's first apostrophe may not be its own."""
+    for column in columns if to.suffix in _DELIMITERS else ():
+        digests = pc.if_else(csv_cells.may_be_escaped(cells.plain(column)), None, digests)
+    return digests
+
+
+def as_written(to: Destination, outputs: pa.Array) -> pa.Array:
+    """New outputs as they would be read back, so that they can stand beside old ones."""
+    if to.suffix in (".parquet", ".npy") or pa.types.is_null(outputs.type):
+        return outputs
+    columns = layout.outputs(pa.table({OUTPUT: outputs}), OUTPUT)
+    written = {name: _as_text(to, column) for name, column in columns.items()}
+    return layout.joined(written, OUTPUT, outputs.type)
+
+
+def _as_text(to: Destination, column: pa.Array) -> pa.Array:
     if to.suffix in _DELIMITERS:
         return csv_cells.of(column, None).cast(pa.string())
-    if to.suffix in (".parquet", ".npy"):
-        return column
     return pa.ExtensionArray.from_storage(cells.JSON, json_text.of(column))
 
 
@@ -90,7 +112,7 @@ def _opened(to: Destination, place: Place) -> Iterator[BinaryIO]:
                 file = io.BufferedReader(pa.CompressedInputStream(file, to.codec))
             yield file
     except _UNREADABLE as error:
-        raise InputError(
+        raise UnreadableError(
             f"Cannot update {to.place}, as it cannot be read ({type(error).__name__}: "
             f"{str(error)[:200]}). To compute every row again, give --overwrite."
         ) from error
@@ -116,12 +138,16 @@ def _array(file: BinaryIO) -> Iterator[pa.Array]:
 
 
 def _delimited(
-    file: BinaryIO, names: list[str], delimiter: str, trusts_escapes: bool
+    file: BinaryIO, header: list[str], names: list[str], delimiter: str
 ) -> Iterator[pa.Table]:
-    """Unless it `trusts_escapes`, a text is null if its first apostrophe may not be its own."""
     batches = pyarrow.csv.open_csv(
         file,
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=_CSV_BLOCK_BYTES),
+        pyarrow.csv.ReadOptions(
+            use_threads=False,
+            block_size=_CSV_BLOCK_BYTES,
+            column_names=header,
+            skip_rows_after_names=1,
+        ),
         pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True),
         pyarrow.csv.ConvertOptions(
             column_types=dict.fromkeys(names, pa.string()),
@@ -131,9 +157,7 @@ def _delimited(
             quoted_strings_can_be_null=False,
         ),
     )
-    for batch in batches:
-        columns = batch.columns if trusts_escapes else map(csv_cells.unless_escaped, batch.columns)
-        yield pa.table(list(columns), names)
+    return map(pa.table, batches)
 
 
 def _json_lines(file: BinaryIO, names: list[str], as_text: bool) -> Iterator[pa.Table]:
