@@ -9,7 +9,6 @@ import pytest
 from batchwell import ConfigError, InputError, ModelLoadError
 from batchwell.config import settings
 from batchwell.files import plan, resuming
-from batchwell.files.arrow.tables import OUTPUT
 from batchwell.files.output.manifest import ModelVersion
 from batchwell.weights import detection, hub
 
@@ -198,6 +197,6 @@ def test_a_model_needs_no_config():
 )
 def test_a_file_job_resumes_only_as_the_same_kind(stored, outputs, now, was):
     now, to_do = ModelVersion("it", "1", [], now), plan.make("in.csv", "out.csv")
-    stored = stored or resuming.unstated_kind(pa.schema({OUTPUT: outputs}), now)
+    stored = stored or resuming.unstated_kind(outputs, now)
     with pytest.raises(InputError, match=f"kind was {was}") if was else nullcontext():
         assert resuming.same_model(ModelVersion("it", "1", [], stored), now, to_do) == now
