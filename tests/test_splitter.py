@@ -102,6 +102,12 @@ def test_it_cuts_at_paragraphs_then_sentences_then_words():
     ]
 
 
+def test_no_paragraph_that_fits_is_cut():
+    paragraphs = [each.strip() for each in PROSE.split("\n\n") if 0 < count(each) <= 100]
+    found = passages("\n\n".join(paragraphs), splitter(100))
+    assert [part.strip() for each in found for part in each.split("\n\n")] == paragraphs
+
+
 def test_passages_overlap_by_whole_words_across_blocks_too():
     text = " ".join(random.Random(0).choices(["one", "door", "ferry", "the", "dawn"], k=3000))
     spans = spans_of(text, splitter(20, 5))
@@ -116,6 +122,19 @@ def test_an_edit_changes_few_passages_even_among_sentences_of_one_length(between
     for at in (0, 300, 700):
         after = passages(between.join([*sentences[:at], "A new one came.", *sentences[at:]]), by)
         assert len(set(after) - set(before)) <= 20 < len(before) / 5
+
+
+def test_a_new_sentence_in_text_with_no_paragraphs_changes_under_three_passages_on_average():
+    words, chance = PROSE.split(), random.Random(0)
+    sentences = [
+        f"The {' '.join(chance.sample(words, chance.randint(5, 20)))}." for _ in range(300)
+    ]
+    before, changed = passages(" ".join(sentences), by := splitter(254)), []
+    for at in range(0, 300, 10):
+        after = passages(" ".join([*sentences[:at], sentences[-at], *sentences[at:]]), by)
+        changed.append(len(set(after) - set(before)))
+    assert 1 <= np.mean(changed) < 3
+    assert np.mean(list(map(count, before))) > 0.75 * 254
 
 
 @pytest.mark.parametrize("unit", ["word ", "ab,c", "東京", "a\n"])

@@ -9,8 +9,10 @@ from tokenizers import Tokenizer
 from batchwell.data.text_limit import TextLimit
 
 _LINE = re.compile(r"\s*+[^\n]++")
-# Text with no spaces is counted in pieces, which recur as the splitter tries each end.
-_WORD = re.compile(r"\s{0,32}+\S{1,32}+|\s{1,32}+")
+# Text with no spaces is counted in pieces, which recur as the splitter tries each end. A piece
+# that begins at a CJK comma or full stop recurs wherever its passage begins.
+_STOPS = "\u3001\u3002\uff01\uff0c\uff1f"
+_WORD = re.compile(rf"\s{{0,32}}+\S[^\s{_STOPS}]{{0,31}}+|\s{{1,32}}+")
 _KEPT_LINES, _KEPT_WORDS = 2**10, 2**17
 _WORDS_AT_ONCE = 16
 
@@ -52,7 +54,7 @@ class TokenCounter:
 
     def _of_word(self, word: str) -> int:
         # Some tokenizers add a space to the start of a text, which must not count in its middle.
-        before = "a" * word[0].isspace()
+        before = "a" * (word[0].isspace() or word[0] in _STOPS)
         tokens = len(self._tokenizer.encode(before + word, add_special_tokens=False))
         return max(tokens - self._of_letter * len(before), 0)
 

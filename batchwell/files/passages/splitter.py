@@ -15,7 +15,9 @@ USUAL_CHARACTERS_A_TOKEN = 4
 
 # A longer text is too long without being counted. WordPiece makes one token of any huge word.
 _MOST_CHARACTERS_A_TOKEN = 16
-_SHORTEST_BLOCK = 256
+# Shorter blocks keep an edit to fewer passages, but each ends with a passage that is not full.
+# Changing these moves every cut, so that --update computes every long document again.
+_BLOCK_BYTES_A_TOKEN, _SHORTEST_BLOCK = 10, 256
 _CHARACTERS_AT_ONCE = 2**18
 
 
@@ -26,8 +28,8 @@ class Splitter:
         self._counter = counter = TokenCounter(limit, tokens)
         if counter.most < 1:
             raise InputError(
-                "The model has no room for a passage. Shorten its prefix or system message, or "
-                "lower its max_new_tokens."
+                "The model has no room for a passage. Shorten its prompt, prefix or system "
+                "message, or lower its max_new_tokens."
             )
         self.tokens, self._overlap = counter.most, overlap
         if self.tokens < tokens:
@@ -40,14 +42,13 @@ class Splitter:
                 f"--overlap is {overlap:,}, and must be below the {self.tokens:,} tokens that the "
                 "model takes of a text."
             )
-        self._longest = self.tokens * _MOST_CHARACTERS_A_TOKEN
         # The library measures each character about ten times, which costs too much if exact.
         self._quick = self._by(counter.estimate)
         self._exact = self._by(lambda text: counter.sizes([text])[0])
 
     def spans(self, documents: Sequence[str], check: Callable[[], None]) -> list[list[Span]]:
         """Each document's passages, with no space at their ends. `check` may raise."""
-        nbytes = max(self._longest, _SHORTEST_BLOCK)
+        nbytes = max(self.tokens * _BLOCK_BYTES_A_TOKEN, _SHORTEST_BLOCK)
         found: list[list[Span]] = [[] for _ in documents]
         waiting: list[tuple[list[Span], int, str]] = []
         characters = 0
@@ -77,7 +78,7 @@ class Splitter:
 
     def _guess(self, block: str) -> list[tuple[int, str]]:
         text = block.strip()
-        if 0 < len(text) <= self.tokens * (USUAL_CHARACTERS_A_TOKEN - 1):
+        if 0 < len(text.encode()) <= self.tokens * (USUAL_CHARACTERS_A_TOKEN - 1):
             return [(block.index(text[0]), text)]
         return self._quick.chunk_indices(block)
 
