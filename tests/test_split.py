@@ -14,6 +14,7 @@ import tiny
 from harness import FILE_MODELS, new_site, until
 
 from batchwell import CancelledError, InputError
+from batchwell.data import text_limit
 
 COLUMNS = ["passage", "passage_index", "passage_start", "passage_end"]
 LONG = "\n\n".join(f"the ferry {n} leaves at dawn , é🙂 and nobody came ." for n in range(30))
@@ -27,7 +28,8 @@ def cluster(tmp_path_factory):
         tiny.save(folder / "model", "bert")
         roots = f'read_roots = ["{folder}"]\nwrite_roots = ["{folder}"]'
         model = '[models.it]\nkind = "embed"\nsource = "./model"\nprecision = "fp32"'
-        site.configure(f"{roots}\n{FILE_MODELS}{model}")
+        pipeline = '[models.line]\nkind = "pipeline"\nsteps.one = { model = "it" }\noutput = "one"'
+        site.configure(f"{roots}\n{FILE_MODELS}{model}\n{pipeline}")
         site.worker()
         (folder / "model").rename(folder / "gone")  # No caller can read its files.
         pq.write_table(DOCUMENTS, folder / "docs.parquet")
@@ -41,7 +43,7 @@ def run(cluster, folder, input="docs.parquet", params=None, **options):
     return pq.read_table(output), report
 
 
-def require_right(cluster, table, texts=TEXTS, params=None):
+def require_right(cluster, table, texts=TEXTS, params=None, filled=str):
     rows = table.to_pylist()
     for id, text in enumerate(texts):
         own = [row for row in rows if row["id"] == id]
@@ -52,7 +54,8 @@ def require_right(cluster, table, texts=TEXTS, params=None):
         assert all(text[r["passage_start"] : r["passage_end"]] == r["passage"] for r in own)
         assert "".join("".join(row["passage"] for row in own).split()) == "".join(text.split())
     rows = [row for row in rows if row["passage"]]
-    direct = cluster.client.infer([row["passage"] for row in rows], "it", params, partial=True)
+    texts = [filled(row["passage"]) for row in rows]
+    direct = cluster.client.infer(texts, "it", params, partial=True)
     assert direct.truncated == []
     np.testing.assert_allclose([row["output"] for row in rows], direct.outputs, atol=1e-5)
 
@@ -65,6 +68,35 @@ def test_a_row_for_each_passage_and_a_length_that_the_model_takes(cluster, tmp_p
     assert any("tokens, and not 66" in note for note in report.notes)
     assert cluster.keys() == []
     assert cluster.reports()[0].models["it"].output_bytes < 500  # The tokenizer is no output.
+
+
+def test_no_callers_parameters_fetch_the_tokenizer(cluster):
+    asking = {text_limit.PARAM: True}
+    with pytest.raises(InputError, match="no parameter"):
+        cluster.client.infer(["a"], "it", asking)
+    with pytest.raises(InputError, match="is reserved"):  # A job's steps are sent as sections.
+        cluster.client.map(DOCUMENTS[:1], "line", {"one": asking}, column="text")
+
+
+def test_a_prompt_is_filled_with_each_passage_and_fits_whole(cluster, tmp_path):
+    prompt, filled = "the {{door}} {text} , the ferry", "the {{door}} {} , the ferry".format
+    table, report = run(cluster, tmp_path, prompt=prompt, split=66)
+    assert table.column_names == ["id", *COLUMNS, "output"]
+    require_right(cluster, table, filled=filled)
+    assert (report.empty, report.truncated) == (2, 0)
+    mapped = cluster.client.map(DOCUMENTS, "it", prompt=prompt, split=66)
+    assert mapped.column_names == table.column_names
+    require_right(cluster, mapped, filled=filled)
+
+    (folder := tmp_path / "docs").mkdir()
+    (folder / "a.txt").write_text(LONG)
+    files, _ = run(cluster, tmp_path, folder, prompt=prompt, split=66)
+    assert files.column_names == ["path", *COLUMNS, "output"]
+    require_right(cluster, files.append_column("id", [[0] * len(files)]), [LONG], filled=filled)
+    _, report = run(
+        cluster, tmp_path, folder, prompt=prompt, split=66, update=True, overwrite=False
+    )
+    assert report.reused == len(files)
 
 
 def test_the_document_is_kept_only_by_name_and_a_limit_counts_documents(cluster, tmp_path):
@@ -227,7 +259,10 @@ def test_without_split_it_says_that_rows_were_cut_and_marks_them(cluster, tmp_pa
         ({"split": None, "pool": "mean"}, "--pool is for passages"),
         ({"overlap": 40}, "must be below --split"),
         ({"split": 500, "overlap": 100}, "below the 64 tokens"),
-        ({"prompt": "Say {text}"}, "no --prompt"),
+        ({"prompt": "{id}: {text}"}, "This one has 2: id, text"),
+        ({"prompt": "{text} {text}"}, "one place, for the passage"),
+        ({"prompt": LONG + "{text}"}, "no room for a passage"),
+        ({"split": None, "params": {text_limit.PARAM: True}}, "is reserved"),
         ({"by_reference": True}, "give --paths"),
         ({"column": ["id", "text"]}, "one column of text"),
         ({"model": "vectors"}, "'vectors' is of no built-in kind"),

@@ -124,7 +124,7 @@ class Attempt:
         if (model := revisions.find(store.cluster(), name)) is None:
             raise ConfigError(f"No worker has {name!r} ready.")
         with closing(self._workload()) as workload:
-            workload.begin(model)
+            workload.require_served(model)
         self._reporter.save(model=name, status="in_progress", in_progress_at=int(time.time()))
         self._reporter.adopt(self._batch)
 

@@ -1,11 +1,13 @@
 """How long a text a model takes, with all that a caller needs to measure one."""
 
 import zlib
+from collections.abc import Container
 from typing import Self
 
 import msgspec
 
 from batchwell.data.formats import Format
+from batchwell.errors import InputError
 
 VERSION = 1
 PARAM = "batchwell:text_limit"
@@ -14,6 +16,12 @@ KINDS = ("embed", "classify", "entities", "zero-shot", "generate", "chat")
 """Those that have one."""
 MARK = "batchwelltext"
 """Stands for the text while a template is filled."""
+
+
+def require_not_asked(params: Container[str]) -> None:
+    """For a caller's parameters that will go with sections, which are answered if they ask."""
+    if PARAM in params:
+        raise InputError(f"The parameter {PARAM!r} is reserved.")
 
 
 class TextLimit(msgspec.Struct, frozen=True, kw_only=True):

@@ -9,10 +9,10 @@ import pyarrow as pa
 from batchwell.celery_ext.app import App
 from batchwell.data.failures import Fields
 from batchwell.errors import ErrorBudgetError, PredictorError
-from batchwell.files import causes, truncation
+from batchwell.files import causes
 from batchwell.files.arrow import tables
 from batchwell.files.error_budget import ErrorBudget
-from batchwell.files.inflight import revisions, tokenizer
+from batchwell.files.inflight import question, revisions
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.pacing import Pacing
 from batchwell.files.inflight.window import Halt, Window
@@ -33,8 +33,8 @@ class Driver:
         self._reporter, self._report = reporter, reporter.report
         self._budget = ErrorBudget.of(plan.max_errors)
         self._window: Window | None = None
-        self.truncation: str | None = None
-        """Its note, if the model has cut many rows short."""
+        self.remark: str | None = None
+        """The workload's, if it has made one."""
 
     def run(self, workload: Workload, workers: AbstractContextManager[object]) -> None:
         """Commit every row that the sink lacks. `workers` is entered once the ends are checked."""
@@ -43,15 +43,11 @@ class Driver:
             self._schema = sink.prepare(first := workload.schema)
             with workers:
                 model, pinned = revisions.await_model(self._app.store, workload.model, check)
-                workload.begin(model)
+                ask = partial(question.ask, self._app, self._report.id, model.name, pinned, check)
+                workload.begin(model, ask)
                 if workload.schema is not first:
                     self._schema = sink.prepare(workload.schema)
                 sink.begin(model)
-                self._model = model
-                if self._plan.split:
-                    id = self._report.id
-                    limit = tokenizer.fetch(self._app, id, model.name, pinned, workload, check)
-                    workload.split_by(limit)
                 if not sink.counts.rows:  # It may have dropped those of another model.
                     self._schema = workload.schema
                 failed_before = sink.tables() if sink.counts.failed else ()
@@ -62,7 +58,7 @@ class Driver:
                     pacing.start_warm(self._app.store.cluster(), workload.rows_in_memory)
                 self._run_model(workload, pinned, pacing)
             self._require_error_budget(sink.counts, [])
-        self._note_truncation(is_end=True)
+        self._note_remark(workload, is_end=True)
         if failed := sink.counts.failed:
             self._reporter.conclude(
                 f"{failed:,} of {sink.counts.rows:,} rows failed. {self.causes}"
@@ -93,7 +89,7 @@ class Driver:
             try:
                 for each in window.outcomes(self._reporter.check):
                     self._commit(each)
-                    self._note_truncation(is_end=False)
+                    self._note_remark(workload, is_end=False)
                     report.window = window.most_rows
                     if self._on_commit:
                         self._on_commit(each)
@@ -115,11 +111,10 @@ class Driver:
         finally:
             self._reporter.count(self._sink.counts)
 
-    def _note_truncation(self, is_end: bool) -> None:
-        if not self.truncation:
-            self.truncation = truncation.note(self._plan, self._model, self._sink.counts, is_end)
-            if self.truncation:
-                self._reporter.conclude(self.truncation)
+    def _note_remark(self, workload: Workload, is_end: bool) -> None:
+        if not self.remark and (remark := workload.remark(self._sink.counts, is_end)):
+            self.remark = remark
+            self._reporter.conclude(remark)
 
     def _require_error_budget(self, counts: Counts, uncommitted: list[pa.Table]) -> None:
         tried = counts.rows - counts.empty

@@ -60,8 +60,8 @@ def run(
         with suppress(RedisUnavailableError):  # It all expires in time.
             job_list.free_sections(app.backend, report.id, app.store.reports.sections(report.id))
             app.store.reports.remove(report.id)
-    if driver.truncation and on_progress is None and not plan.truncated_column:
-        warnings.warn(driver.truncation, RuntimeWarning, stacklevel=3)
+    if driver.remark and on_progress is None and not plan.truncated_column:
+        warnings.warn(driver.remark, RuntimeWarning, stacklevel=3)
     if report.failed and not error_column:
         warnings.warn(_about_failures(sink, driver.causes), RuntimeWarning, stacklevel=3)
     return sink.result()

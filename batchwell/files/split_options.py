@@ -3,6 +3,7 @@
 from typing import Protocol
 
 from batchwell.errors import InputError
+from batchwell.files.prompts.template import Template
 
 
 class _Options(Protocol):
@@ -30,10 +31,10 @@ def check(plan: _Options) -> None:
         raise InputError(f"--overlap is {plan.overlap}, and must be below --split, {plan.split}.")
     if plan.by_reference:
         raise InputError("Files are split where the job runs. For --by-reference, give --paths.")
-    if plan.prompt is not None:
+    if plan.prompt is not None and len(names := Template.of(plan.prompt).names) > 1:
         raise InputError(
-            "With --split the model gets each passage by itself, and so no --prompt. Give a chat "
-            "model its instructions with --system, and another with --param prefix=TEXT."
+            "With --split a prompt has one place, for the passage, as in 'Summarise: {text}'. "
+            f"This one has {len(names)}: {', '.join(names)}."
         )
     if plan.output.lower().endswith(".npy") and not plan.pool:
         raise InputError(

@@ -18,7 +18,7 @@ import numpy as np
 from batchwell.celery_ext.app import App
 from batchwell.config.graph import INPUT, Graph
 from batchwell.config.settings import ModelSettings
-from batchwell.data import batches, failures, unsendable, wire
+from batchwell.data import batches, failures, text_limit, unsendable, wire
 from batchwell.data.failures import RowError
 from batchwell.data.work import Lane
 from batchwell.errors import (
@@ -149,6 +149,7 @@ class _Execution:
                     f"A pipeline's params are a dict for each step, and {name!r} is none. "
                     + suggest(name, steps)
                 )
+            text_limit.require_not_asked(value)
 
     def _await_all(self) -> None:
         while True:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from batchwell.data import text_limit
 from batchwell.data.text_limit import TextLimit
 from batchwell.errors import ConfigError, InputError
+from batchwell.files import truncation
 from batchwell.files.causes import Causes
 from batchwell.files.inflight import answers, outcome
 from batchwell.files.inflight.outcome import Outcome
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
 
 
 _NO_KIND = "is of no built-in kind, or its workers are too old to say"
+
+Ask = Callable[[dict[str, Any]], Any]
+"""Gives the model's output for one empty text with these parameters, or raises its error."""
 
 
 class Sections(Protocol):
@@ -54,17 +58,17 @@ class Workload(Sections, Protocol):
     @property
     def next_row(self) -> int: ...
 
-    def begin(self, model: ModelVersion) -> None:
+    def begin(self, model: ModelVersion, ask: Ask) -> None:
         """The model is ready. Raises if it cannot take these rows."""
-
-    def split_by(self, limit: TextLimit) -> None:
-        """With --split, this follows `begin`."""
 
     def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
         """Pass over the rows that an earlier run has committed, with the schema `committed`."""
 
     def advice(self) -> str | None:
         """What to try, if the model has failed."""
+
+    def remark(self, done: Counts, is_end: bool) -> str | None:
+        """What the user should know of the rows that are committed. Only the first is shown."""
 
     def close(self) -> None: ...
 
@@ -74,8 +78,9 @@ class TableWorkload(Workload):
 
     def __init__(self, source: RowSource, plan: Plan, pydantic_model: Any = None) -> None:
         """`pydantic_model` is the class from which the plan's schema was made."""
+        text_limit.require_not_asked(plan.params)
         self._plan, self._note, self._pydantic_model = plan, source.note, pydantic_model
-        self.model, self._feed = plan.model, Feed(source, plan)
+        self.model, self._feed = plan.model, Feed(source, plan, fills_prompt=not plan.split)
         self.rows_in_memory = (source.estimate or 0) if source.is_in_memory else None
         self._marks_truncated = plan.truncated_column is not None
         self._passages: PassageFeed | None = None
@@ -96,16 +101,14 @@ class TableWorkload(Workload):
     def next_row(self) -> int:
         return self._rows.next_row
 
-    def begin(self, model: ModelVersion) -> None:
+    def begin(self, model: ModelVersion, ask: Ask) -> None:
+        self._model = model
         answers.require_taken(self._plan, model, None not in self._feed.inputs)
-        if self._passages:
-            _require_splittable(self._plan, model)
         if model.kind == answers.CHAT:
             self._expect(is_chat=True)
-
-    def split_by(self, limit: TextLimit) -> None:
-        assert self._passages
-        self._passages.split_by(limit)
+        if self._passages:
+            _require_splittable(self._plan, model)
+            self._passages.split_by(_text_limit(model, self.params, ask))
 
     def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
         if self._passages:
@@ -136,6 +139,9 @@ class TableWorkload(Workload):
     def advice(self) -> str | None:
         return self._feed.advice_on_types()
 
+    def remark(self, done: Counts, is_end: bool) -> str | None:
+        return truncation.note(self._plan, self._model, done, is_end)
+
     def close(self) -> None:
         self._feed.close()
 
@@ -155,6 +161,18 @@ def _passages_of(feed: Feed, source: RowSource, plan: Plan) -> "PassageFeed":
             f"--split needs {error.name}: pip install tokenizers semantic-text-splitter"
         ) from None
     return PassageFeed(feed, source, plan)
+
+
+def _text_limit(model: ModelVersion, params: dict[str, Any], ask: Ask) -> TextLimit:
+    """It comes from a worker, since the job's host may not have the model's files."""
+    try:
+        return TextLimit.unpacked(ask(params | {text_limit.PARAM: True}))
+    except InputError as error:
+        if text_limit.PARAM not in str(error):  # An earlier release has no field that says so.
+            raise
+        raise ConfigError(
+            f"A worker of {model.name!r} is too old for --split. Upgrade it."
+        ) from None
 
 
 def _require_splittable(plan: Plan, model: ModelVersion) -> None:

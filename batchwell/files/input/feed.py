@@ -23,7 +23,8 @@ _ROWS_TO_JUDGE = 200
 
 
 class Feed:
-    def __init__(self, source: RowSource, plan: Plan) -> None:
+    def __init__(self, source: RowSource, plan: Plan, fills_prompt: bool = True) -> None:
+        """Unless it `fills_prompt`, a prompt's one column is the lone input, as it stands."""
         self._source, self._plan = source, plan
         has_paths = plan.paths or plan.by_reference or source.has_file_rows
         self._reads_files = has_paths and not plan.by_reference
@@ -39,6 +40,9 @@ class Feed:
             self._prompt = Prompt(plan, names, source.has_file_rows) if plan.prompt else None
             if self._prompt:
                 self.inputs, self._paths = self._prompt.inputs, self._prompt.path_columns
+                if not fills_prompt:
+                    (column,) = self.inputs.values()
+                    self.inputs, self._prompt = {None: column}, None
             else:
                 self.inputs = selection.inputs(plan.column, sample)
                 self._paths = set(self.inputs.values() if has_paths else ())
@@ -55,7 +59,7 @@ class Feed:
         self._media = {field.name for field in sample.schema if field.metadata == tables.MEDIA}
         self._lists = [text for text in plan.column if selection.is_list(text, names)]
         self._first_rows = sample[:_ROWS_TO_JUDGE]
-        if self._lists and not self._prompt:
+        if self._lists and not plan.prompt:
             source.note(f"The model gets the columns {listed(list(map(str, self.inputs)))}.")
         if not plan.asked_columns and len(names) > 1:
             chosen = self.inputs[None]

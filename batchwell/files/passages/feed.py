@@ -6,6 +6,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec.structs import replace
 
 from batchwell.data.batches import Indices
 from batchwell.data.text_limit import TextLimit
@@ -19,6 +20,7 @@ from batchwell.files.output.manifest import Counts
 from batchwell.files.passages.blocks import Span
 from batchwell.files.passages.splitter import USUAL_CHARACTERS_A_TOKEN, Splitter
 from batchwell.files.plan import Plan
+from batchwell.files.prompts.template import Template
 
 _MOST_BYTES = 2**31 - 1
 """What one Arrow array of texts holds."""
@@ -29,6 +31,7 @@ class PassageFeed:
         if None not in feed.inputs:
             raise InputError("--split takes one column of text. Name it alone with --column.")
         self._feed, self._source, self._plan = feed, source, plan
+        self._before, self._after = Template.of(plan.prompt).texts if plan.prompt else ("", "")
         self._held: Section | None = None
         """Documents that have been read, and not yet split."""
         self.next_row = self._documents = 0
@@ -48,6 +51,7 @@ class PassageFeed:
 
     def split_by(self, limit: TextLimit) -> None:
         assert self._plan.split
+        limit = replace(limit, before=limit.before + self._before, after=self._after + limit.after)
         self._splitter = Splitter(limit, self._plan.split, self._plan.overlap, self._source.note)
 
     def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
@@ -75,6 +79,7 @@ class PassageFeed:
         usual = self._splitter.tokens * USUAL_CHARACTERS_A_TOKEN
         # Each passage has a copy of its document's other columns.
         row_bytes = 0 if self._plan.pool else self._copied(read.kept).nbytes // read.rows
+        row_bytes += len(self._before) + len(self._after)
         left = min(passages, 1 + nbytes // (1 + row_bytes))
         unsplit = _texts(read)
         while left > 0 and len(texts) < read.rows:
@@ -95,9 +100,12 @@ class PassageFeed:
             [text[start:end] for text, own in zip(texts, spans, strict=True) for start, end in own],
             pa.string(),
         )
+        inputs = passages
+        if self._plan.prompt:
+            inputs = pc.binary_join_element_wise(self._before, passages, self._after, "")
         if self._plan.pool:
             sent = np.repeat(np.arange(documents.rows), counts)
-            return documents._replace(inputs={None: passages}, sent=sent)
+            return documents._replace(inputs={None: inputs}, sent=sent)
         rows = np.maximum(counts, 1)
         owners, firsts = np.repeat(np.arange(documents.rows), rows), np.cumsum(rows) - rows
         sent = np.flatnonzero(counts[owners])
@@ -119,10 +127,10 @@ class PassageFeed:
             self.next_row,
             table,
             {None: given},
-            {None: passages},
+            {None: inputs},
             sent,
             {int(firsts[at]): cause for at, cause in documents.faults.items()},
-            table.nbytes,
+            table.nbytes + inputs.nbytes - passages.nbytes,
             documents.first_row + owners,
         )
 

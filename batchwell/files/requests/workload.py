@@ -18,7 +18,7 @@ from batchwell.errors import BatchwellError, InputError
 from batchwell.files.causes import Causes
 from batchwell.files.inflight.outcome import Outcome
 from batchwell.files.inflight.window import Halt
-from batchwell.files.inflight.workload import Workload
+from batchwell.files.inflight.workload import Ask, Workload
 from batchwell.files.input.section import Section
 from batchwell.files.output.manifest import Counts, ModelVersion
 from batchwell.files.requests import results
@@ -66,16 +66,16 @@ class RequestWorkload(Workload):
     def next_row(self) -> int:
         return self._next_row
 
-    def begin(self, model: ModelVersion) -> None:
+    def begin(self, model: ModelVersion, ask: Ask) -> None:
+        self.require_served(model)
+
+    def require_served(self, model: ModelVersion) -> None:
         self._served = model
         try:
             self.params = self._endpoint.params(model.name, model.kind)
         except Refusal as refusal:
             fault = Fault("model_not_supported", refusal.message, "body.model")
             raise InvalidBatchError([fault]) from None
-
-    def split_by(self, limit: object) -> None:
-        """A batch has no --split."""
 
     def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
         self._lines, self._next_row = self._file.lines(done.rows), done.rows
@@ -127,6 +127,9 @@ class RequestWorkload(Workload):
         table = pa.table([lines, failures], results.SCHEMA)
         counts = Counts(len(pending), failed, 0, truncated, prompt_tokens, completion_tokens)
         return Outcome(table, counts, section)
+
+    def remark(self, done: Counts, is_end: bool) -> None:
+        return None
 
     def advice(self) -> None:
         return None

@@ -10,12 +10,11 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from batchwell.config.roots import Roots
-from batchwell.data.text_limit import TextLimit
 from batchwell.files.arrow import cells, tables
 from batchwell.files.arrow.tables import DIGEST, ERROR, OUTPUT, TRUNCATED
 from batchwell.files.causes import Causes
 from batchwell.files.inflight.outcome import Outcome
-from batchwell.files.inflight.workload import TableWorkload, Workload
+from batchwell.files.inflight.workload import Ask, TableWorkload, Workload
 from batchwell.files.input.section import Section
 from batchwell.files.output.manifest import Counts, ModelVersion
 from batchwell.files.output.sink import UpdatedSink
@@ -48,12 +47,9 @@ class Digesting(Workload):
     def next_row(self) -> int:
         return self._inner.next_row
 
-    def begin(self, model: ModelVersion) -> None:
-        self._inner.begin(model)
+    def begin(self, model: ModelVersion, ask: Ask) -> None:
+        self._inner.begin(model, ask)
         self._follow_inner()
-
-    def split_by(self, limit: TextLimit) -> None:
-        self._inner.split_by(limit)
 
     def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
         self._inner.skip(done, committed, check)
@@ -69,6 +65,9 @@ class Digesting(Workload):
 
     def advice(self) -> str | None:
         return self._inner.advice()
+
+    def remark(self, done: Counts, is_end: bool) -> str | None:
+        return self._inner.remark(done, is_end)
 
     def close(self) -> None:
         self._inner.close()
@@ -110,8 +109,8 @@ class Updating(Digesting):
         self._in_flight: dict[int, _Places] = {}
         self._rows_per_input = 1.0
 
-    def begin(self, model: ModelVersion) -> None:
-        super().begin(model)
+    def begin(self, model: ModelVersion, ask: Ask) -> None:
+        super().begin(model, ask)
         cluster = self._store.cluster()
         self._merges = not variation.samples(cluster, model.name, self.params)
         self._reads_a_table = variation.reads_a_table(cluster, model.name)
