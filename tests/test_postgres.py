@@ -210,6 +210,8 @@ def test_a_document_that_became_shorter_loses_its_later_passages(run, database, 
         assert list(values) == fresh[name]
     for row, expected in zip(found, fresh["output"], strict=True):
         assert row[-1] == (expected and pytest.approx(expected, abs=1e-5))
+    with pytest.raises(InputError, match=r"made it with the key \(id, passage_index\).*Drop"):
+        run(update=True, pool="mean", **options)
     run(table="pooled", pool="mean", **options)
     assert len(stored(database, "pooled")) == 10
     database.run("CREATE TABLE words (id int PRIMARY KEY, output text)")
@@ -385,11 +387,64 @@ def test_a_job_that_gives_up_lists_its_failures_and_tries_them_again(run, databa
     assert list(stored(database).values()) == vectors(60)
 
 
-def test_an_empty_input_makes_an_empty_table_or_empties_ours(run, database):
-    nothing = {"query": "SELECT * FROM docs WHERE false", "update": True}
-    assert run(**nothing).done == 0 and database.run("TABLE out") == []
-    assert run(update=True).done == len(stored(database)) == 10
-    assert run(**nothing).done == 0 and database.run("TABLE out") == []
+def test_an_empty_input_makes_an_empty_table_but_only_overwrite_empties_one(run, database):
+    assert run(update=True, limit=0).done == 0 and database.run("TABLE out") == []
+    assert run(update=True).done == 10
+    database.run("ALTER TABLE docs RENAME TO away; CREATE TABLE docs (LIKE away)")
+    with pytest.raises(InputError, match="The input has no rows"):
+        run(update=True, own_table=True)
+    assert list(stored(database).values()) == vectors(10)
+    assert run(update=True, from_table="away").reused == 10
+    assert run(overwrite=True).done == 0 and database.run("TABLE out") == []
+    assert run(update=True).done == run(update=True, table="new").done == 0
+
+
+def test_a_job_does_not_delete_all_that_another_input_has_written(run, database):
+    run(query="SELECT * FROM docs WHERE id < 5")
+    other = "SELECT * FROM docs WHERE id >= 5"
+    for _ in range(2):
+        with pytest.raises(InputError, match="none of its 5 rows"):
+            run(query=other, update=True)
+        assert list(stored(database).values()) == vectors(10)
+    assert run(query=other, overwrite=True).resumed == 5
+    assert list(stored(database)) == [5, 6, 7, 8, 9]
+    run(query="SELECT * FROM docs WHERE id IN (4, 5)", update=True)
+    assert list(stored(database)) == [4, 5]
+
+
+@pytest.mark.parametrize(("kind", "huge"), [(None, 10**9), ("halfvec(2)", 40_000)])
+def test_a_vector_that_pgvector_refuses_fails_only_its_row(run, database, kind, huge):
+    scale = 1 if kind else 2.0**100
+    if kind:
+        database.run(f"CREATE EXTENSION vector; CREATE TABLE out (id int UNIQUE, output {kind})")
+    database.run(f"UPDATE docs SET text = 'row {huge}' WHERE id IN (3, 9)")
+    database.run("UPDATE docs SET text = '' WHERE id = 1")
+    for update in (False, True):
+        assert run(params={"scale": scale}, update=update, max_errors=2).failed == 2
+        assert stored(database) == {
+            n: None if n in (1, 3, 9) else pytest.approx([n * scale, 2 * n * scale])
+            for n in range(10)
+        }
+        assert database.run(
+            "SELECT id FROM batchwell_out__output_rows"
+            " WHERE batchwell_error->>'cause' LIKE '%pgvector%' ORDER BY id"
+        ) == [(3,), (9,)]
+
+
+def test_a_table_that_a_job_made_follows_its_input_to_wider_types(run, database, tmp_path):
+    database.run("ALTER TABLE docs ALTER text TYPE varchar(5), ADD price numeric(3,1) DEFAULT 1")
+    run()
+    database.run(
+        "ALTER TABLE docs ALTER id TYPE bigint, ALTER text TYPE varchar(9),"
+        " ALTER price TYPE numeric(5,3); INSERT INTO docs VALUES (2^40, 'row 1000', 1.234)"
+    )
+    assert run(update=True).reused == 10
+    rows = "SELECT id, text, price FROM {} ORDER BY id"
+    assert database.run(rows.format("out")) == database.run(rows.format("docs"))
+    for price in (1, 1.5):
+        (tmp_path / "in.jsonl").write_text(json.dumps({"id": 1, "text": "row 1", "price": price}))
+        run(tmp_path / "in.jsonl", table="priced", update=True)
+        assert database.value("SELECT price FROM priced") == price
 
 
 def test_the_input_is_read_only(run, database):

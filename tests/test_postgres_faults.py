@@ -89,6 +89,20 @@ def test_a_resume_goes_by_key_in_a_table_that_has_changed(cluster, database, tmp
     ]
 
 
+def test_a_stopped_update_resumes_only_if_its_input_is_as_it_was(cluster, database):
+    fill(database, 150)
+    ends, names = (database.url, database.url), {"from_table": "docs", "table": "out", "key": "id"}
+    options = stop_halfway(cluster, *ends, update=True, **names)
+    assert cluster.client.run(*ends, **options).resumed
+    database.run("DROP TABLE out")
+    options = stop_halfway(cluster, *ends, update=True, **names)
+    database.run("UPDATE docs SET text = 'row 77' WHERE id = 1; DELETE FROM docs WHERE id = 2")
+    database.run("UPDATE docs SET id = 0 WHERE id = 150")
+    report = cluster.client.run(*ends, **options)
+    assert "the input has changed" in report.notes[0] and report.reused > 1
+    assert is_right(database)
+
+
 def test_without_a_key_a_resume_is_refused(cluster, database, tmp_path):
     fill(database, 150)
     options = stop_halfway(cluster, database.url, tmp_path / "out.csv", table="docs")

@@ -72,8 +72,7 @@ def run(
             source = _source(to_read, None, None, reporter, transcribes, stack)
             db = stack.enter_context(closing(Connection(plan.output)))
             table = PostgresSink(db, app, plan, reporter, source)
-            to_read = replace(plan, keep=table.keep)
-            drive(table, table.tracked(TableWorkload(source, to_read, pydantic_model)))
+            drive(table, table.workload(pydantic_model))
             table.finish()
             return reporter.report
         to = _destination(plan, access)

@@ -36,6 +36,12 @@ _OWN = {"pass": "bigint", "row": "bigint", "digest": "bytea", "checksum": "bytea
 _OWN |= {"truncated": "boolean", "error": "jsonb"}
 
 
+class WholePass(msgspec.Struct):
+    origin: str
+    """A digest of the input's paths, query and table."""
+    rows: int
+
+
 class State(msgspec.Struct, kw_only=True):
     version: int = VERSION
     manifest: Manifest | None = None
@@ -43,6 +49,8 @@ class State(msgspec.Struct, kw_only=True):
     """Of the pass: one reading of the input, over however many runs."""
     made_in: int | None = None
     """The pass that made the table, if one did."""
+    whole: WholePass | None = None
+    """The last pass that read its input to the end."""
     key: list[str] = []
     outputs: list[str] = []
     """The target's columns that hold the model's output."""
@@ -97,6 +105,16 @@ class Ledger:
             f"CREATE TABLE {self.rows} AS SELECT {names}, {own} FROM {self._target.name} LIMIT 0;"
             f"ALTER TABLE {self.rows} ADD PRIMARY KEY ({names})"
         )
+
+    def follow_key(self, key: Sequence[Column]) -> None:
+        """The target's key may have been given other types, such as bigint for integer."""
+        own = decoding.describe(self._db, f"TABLE {self.rows}")
+        for column, was in zip(key, own, strict=False):
+            if column.type != was.type:
+                name, kind = quoted(column.name), column.type
+                self._db.run(
+                    f"ALTER TABLE {self.rows} ALTER {name} TYPE {kind} USING {name}::{kind}"
+                )
 
     def save(self, state: State) -> None:
         self._db.run(
@@ -178,6 +196,11 @@ class Ledger:
             f" AND batchwell_checksum = {self._stored_checksum(state)}",
             outputs,
         )
+
+    def count_unseen(self, state: State) -> int:
+        """The keys that only earlier passes have seen."""
+        query = f"SELECT count(*) FROM {self.rows} WHERE batchwell_pass <> $1"
+        return self._db.value(query, state.number)
 
     def count_gone(self, state: State) -> int:
         """The target's rows that only earlier passes have seen."""

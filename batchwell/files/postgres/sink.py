@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from batchwell.files import resuming
 from batchwell.files.arrow import columns, tables
 from batchwell.files.arrow.tables import DIGEST, OUTPUT, TRUNCATED
 from batchwell.files.inflight import revisions
-from batchwell.files.inflight.workload import TableWorkload, Workload
+from batchwell.files.inflight.workload import Workload
 from batchwell.files.input.source import Position, ResumableSource
 from batchwell.files.output import layout
 from batchwell.files.output.manifest import Counts, Input, Manifest, ModelVersion
@@ -22,8 +23,10 @@ from batchwell.files.plan import STDIN, Plan
 from batchwell.files.postgres import sql_types
 from batchwell.files.postgres.connection import Connection
 from batchwell.files.postgres.ledger import Ledger, State
+from batchwell.files.postgres.pruning import prune
 from batchwell.files.postgres.source import PostgresSource
 from batchwell.files.postgres.target import Target
+from batchwell.files.postgres.workload import PostgresWorkload
 from batchwell.files.postgres.writer import Writer
 from batchwell.files.reporter import Reporter
 from batchwell.files.update.workload import Digesting, Updating
@@ -65,20 +68,13 @@ class PostgresSink(UpdatedSink):
         self._forgets_digests = False
         self._take_over()
 
-    @property
-    def keep(self) -> list[str] | None:
-        """The input's columns to write. A snapshot's values must not replace a row's newer ones."""
-        keep, key = self._plan.keep, self._plan.key
-        if keep is None and not self._is_in_place:
-            return None
-        left_out = set(map(columns.key, [*key, *self._own_columns]))
-        return [*key, *(name for name in keep or () if columns.key(name) not in left_out)]
-
-    def tracked(self, workload: TableWorkload) -> Workload:
+    def workload(self, pydantic_model: Any) -> Workload:
         """Every job records digests, so that --update can follow it."""
+        to_read = replace(self._plan, keep=self._kept())
+        rows = PostgresWorkload(self._source, to_read, pydantic_model, self._target)
         if self._plan.update:
-            return Updating(workload, None, self._plan, self, self._app.store, self._note)
-        return Digesting(workload, None)
+            return Updating(rows, None, self._plan, self, self._app.store, self._note)
+        return Digesting(rows, None)
 
     def prepare(self, schema: pa.Schema) -> pa.Schema:
         """Tries the real statements with no rows, which also finds a missing privilege."""
@@ -177,12 +173,18 @@ class PostgresSink(UpdatedSink):
 
     def finish(self) -> None:
         """The input has been read to its end, or to --limit."""
+        note = None
         with self._transaction() as state:
             if not self.counts.rows:
                 self._writer.stage(tables.empty(self._schema), 0, state)
+            if not self._is_in_place:
+                rows, plan = self.counts.rows, self._plan
+                note = prune(self._target, self._ledger, plan, state, rows, self._may_replace)
             if state.made_in != state.number:
-                self._drop_gone(state)
+                self._ledger.tidy(state)
             state.manifest = replace(self._manifest, state="complete")
+        if note:
+            self._reporter.conclude(note)
 
     def _take_over(self) -> None:
         plan = self._plan
@@ -234,6 +236,14 @@ class PostgresSink(UpdatedSink):
         own = [name for name, column in source.columns.items() if column.origin == self._target.oid]
         return own if set(source.key) <= set(own) else []
 
+    def _kept(self) -> list[str] | None:
+        """The input's columns to write. A snapshot's values must not replace a row's newer ones."""
+        keep, key = self._plan.keep, self._plan.key
+        if keep is None and not self._is_in_place:
+            return None
+        left_out = set(map(columns.key, [*key, *self._own_columns]))
+        return [*key, *(name for name in keep or () if columns.key(name) not in left_out)]
+
     def _reusable(self) -> Iterator[list[pa.Array]]:
         return iter(()) if self._forgets_digests else self._ledger.reusable(self._state)
 
@@ -248,22 +258,6 @@ class PostgresSink(UpdatedSink):
             raise self._target.misfit(
                 f"its column {column.name!r} is {column.type}, and the model gives vectors."
             )
-
-    def _drop_gone(self, state: State) -> None:
-        plan = self._plan
-        is_owned = state.made_in is not None or (plan.own_table and self._may_replace)
-        if plan.limit is not None or self._is_in_place:
-            if plan.update and is_owned and not self._is_in_place:
-                self._note("With --limit, no row is deleted from the table.")
-        elif is_owned:
-            if gone := self._ledger.delete_gone(state):
-                self._reporter.conclude(f"Deleted {gone:,} rows, which the input no longer has.")
-        elif self._may_replace and (gone := self._ledger.count_gone(state)):
-            self._reporter.conclude(
-                f"{gone:,} of the table's rows are not in the input. They were left, as no job "
-                "made the table. To have them deleted, give --own-table."
-            )
-        self._ledger.tidy(state)
 
     @contextmanager
     def _transaction(self, is_trial: bool = False) -> Iterator[State]:

@@ -43,16 +43,22 @@ class PostgresSource(ResumableSource):
         self._resumes_after: Position = None
         self._keys: deque[tuple[int, list[pa.Array]]] = deque()
         """For each fragment that is not yet committed, its first row and its keys as text."""
+        self._checksum = ""
+        """Of the snapshot's rows, with --update."""
         if self.key:
-            self._require_distinct_keys()
+            self._survey()
 
     def fingerprint(self) -> str:
-        """Of what is asked, and not of the rows, which may change between two runs."""
+        """Of what is asked. Only an update, which promises fresh rows, minds if they change."""
         types = [(column.name, column.type) for column in self.columns.values()]
-        return hashlib.sha256(repr((self.database[1], self._query, types)).encode()).hexdigest()
+        asked = hashlib.sha256(repr((self.database[1], self._query, types)).encode()).hexdigest()
+        return f"{asked}:{self._checksum}"
 
     def matches(self, fingerprint: str) -> bool:
-        return self.fingerprint() == fingerprint
+        asked, _, checksum = fingerprint.partition(":")
+        if checksum and self._checksum and checksum != self._checksum:
+            return False
+        return asked == self.fingerprint().partition(":")[0]
 
     def position(self, rows: int) -> Position:
         while len(self._keys) > 1 and self._keys[1][0] < rows:
@@ -96,15 +102,17 @@ class PostgresSource(ResumableSource):
             yield tables.of(dict(zip(self.columns, arrays, strict=False)), rows, {})
         self.estimate = row
 
-    def _require_distinct_keys(self) -> None:
-        """All at once, since a resumed job would pass over a null, or a repeat of its last key."""
-        rows, order = f"SELECT {self._order} FROM {self._from}", self._order
+    def _survey(self) -> None:
+        """A resumed job would pass over a null key or a repeat of its last, so all are checked."""
+        order = self._order
+        rows = f"SELECT {order}, {self._row_hash()} AS hash FROM {self._from}"
         if self._plan.limit is not None:
             rows += f" ORDER BY {order} LIMIT {self._plan.limit + 1}"
-        ((self.estimate, nulls, repeated),) = self._db.run(
-            f"SELECT coalesce(sum(n), 0)::bigint, sum(n) FILTER (WHERE num_nulls({order}) > 0),"
-            f" min(concat_ws(', ', {order})) FILTER (WHERE n > 1)"
-            f" FROM (SELECT {order}, count(*) AS n FROM ({rows}) keys GROUP BY {order}) counted"
+        ((self.estimate, self._checksum, nulls, repeated),) = self._db.run(
+            "SELECT coalesce(sum(n), 0)::bigint, concat(sum(hash)),"
+            f" sum(n) FILTER (WHERE num_nulls({order}) > 0),"
+            f" min(concat_ws(', ', {order})) FILTER (WHERE n > 1) FROM (SELECT {order},"
+            f" count(*) AS n, min(hash) AS hash FROM ({rows}) keys GROUP BY {order}) counted"
         )
         key = ", ".join(self.key)
         if nulls:
@@ -114,3 +122,15 @@ class PostgresSource(ResumableSource):
                 f"More than one of the input's rows has the key ({key}) = ({repeated:.200}). "
                 "Give a --key that tells them apart."
             )
+
+    def _row_hash(self) -> str:
+        """The model's own columns are left out, as the job may be filling them in."""
+        if not self._plan.update:
+            return "NULL::bigint"
+        output = f"{columns.key(self._plan.output_column)}_"
+        read = [
+            f"c{at}"
+            for at, name in enumerate(self.columns)
+            if not f"{columns.key(name)}_".startswith(output)
+        ]
+        return f'hashtextextended(ROW({", ".join(read)})::text COLLATE "C", 0)'

@@ -1,5 +1,7 @@
 """The type of a new column in Postgres, and whether one that exists can take a job's values."""
 
+import re
+
 import pyarrow as pa
 
 from batchwell.files.arrow import cells
@@ -7,6 +9,14 @@ from batchwell.files.postgres.decoding import Column
 
 _MAX_VECTOR_WIDTH = 16_000
 _INTEGERS, _FRACTIONS = {"int2", "int4", "int8"}, {"float4", "float8", "numeric"}
+_WIDER = {
+    "smallint": ("integer", "bigint", "numeric", "double precision"),
+    "integer": ("bigint", "numeric", "double precision"),
+    "bigint": ("numeric", "double precision"),
+    "real": ("double precision",),
+    "character varying": ("text",),
+}
+_BOUNDS = re.compile(r"\(.*\)")
 _SIMPLE = {
     pa.bool_(): "boolean",
     pa.uuid(): "uuid",
@@ -47,6 +57,19 @@ def natural(kind: pa.DataType) -> str:
             "date" if pa.types.is_date(kind) else "time" if pa.types.is_time(kind) else "interval"
         )
     return _SIMPLE.get(kind, "jsonb")
+
+
+def is_wider(new: str, old: str) -> bool:
+    """Whether the SQL type `new` is like `old`, with room for more digits or characters."""
+    if new.endswith("[]") and old.endswith("[]"):
+        return is_wider(new[:-2], old[:-2])
+    new_name, old_name = (_BOUNDS.sub("", kind) for kind in (new, old))
+    if new_name != old_name:
+        return new_name in _WIDER.get(old_name, ())
+    if old == old_name or not old.startswith(("numeric", "character varying", "time")):
+        return False
+    new_bounds, old_bounds = (map(int, re.findall(r"-?\d+", kind)) for kind in (new, old))
+    return new == new_name or any(a > b for a, b in zip(new_bounds, old_bounds, strict=True))
 
 
 def fits(kind: pa.DataType, column: Column, is_output: bool) -> bool:

@@ -102,10 +102,9 @@ class Target:
             f"{self._type(wanted)} for it. {advice}"
         )
 
-    def require_unique(self, key: Sequence[str]) -> None:
+    def is_unique(self, key: Sequence[str]) -> bool:
         found = {column.name if (column := self.find(name)) else name for name in key}
-        if found not in [set(names) for (names,) in self._db.run(_UNIQUE, str(self.name))]:
-            raise self.misfit(f"it has no primary key or unique index on ({', '.join(key)}).")
+        return found in [set(names) for (names,) in self._db.run(_UNIQUE, str(self.name))]
 
     def require_insertable(self, written: Collection[str]) -> None:
         for (name,) in self._db.run(_REQUIRED, str(self.name)).fetchall():

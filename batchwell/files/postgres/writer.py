@@ -59,11 +59,21 @@ class Writer:
         if not target.oid:
             target.create(wanted, key)
             state.made_in = state.number
+        elif state.made_in is not None and not (first_row or target.is_unique(key)):
+            raise target.misfit(
+                f"a job made it with the key ({', '.join(state.key)}), and this one has the key "
+                f"({', '.join(key)}). Drop the table, or name another --table."
+            )
         names = self._fit(wanted, key, state, self._wanted_before(state), has_begun=first_row > 0)
         if (found := [names[name] for name in key]) != state.key:
-            target.require_unique(found)
+            if not target.is_unique(found):
+                raise target.misfit(
+                    f"it has no primary key or unique index on ({', '.join(found)})."
+                )
             self._ledger.create(found)
             state.key = found
+        elif not first_row:
+            self._ledger.follow_key(target.named(found))
         if not pa.types.is_null(table[OUTPUT].type):
             state.output_names = [name for name in names if wanted[name].is_output]
             state.outputs = [names[name] for name in state.output_names]
@@ -133,6 +143,8 @@ class Writer:
                 continue
             elif may_retype and name not in key and _outgrows(column, each, before.get(name)):
                 target.retype(column, each, keeps_values=has_begun)
+            elif is_ours and not each.is_output and _needs_widening(column, each):
+                target.retype(column, each, keeps_values=True)
             elif not _fits(column, each):
                 advice = "To replace its values, give --overwrite." * (is_ours and name not in key)
                 raise target.has_other_type(column, each, advice)
@@ -148,6 +160,14 @@ class Writer:
 
 def _fits(column: Column, wanted: Wanted) -> bool:
     return wanted.declared == column.type or sql_types.fits(wanted.kind, column, wanted.is_output)
+
+
+def _needs_widening(column: Column, wanted: Wanted) -> bool:
+    """The input's type has grown since an earlier pass, and its values would be rounded."""
+    if wanted.declared:
+        return sql_types.is_wider(wanted.declared, column.type)
+    wanted_type = sql_types.natural(wanted.kind)
+    return not _fits(column, wanted) and sql_types.is_wider(wanted_type, column.type)
 
 
 def _outgrows(column: Column, now: Wanted, before: Wanted | None) -> bool:
