@@ -1,6 +1,7 @@
 """Jobs that read and write a real Postgres."""
 
 import json
+import os
 from decimal import Decimal
 from unittest import mock
 from uuid import UUID
@@ -89,6 +90,24 @@ def test_a_folder_is_keyed_by_path_and_other_outputs_have_their_types(run, datab
         ("a.txt", "str", 3, False),
         ("c.txt", "str", 5, False),
     ]
+
+
+def test_the_files_of_a_folder_that_cannot_be_read_are_not_gone(run, database, tmp_path):
+    for n, name in enumerate(["open", "shut"]):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "a.txt").write_text(f"row {n}")
+    options, scandir = {"key": "path", "column": None, "update": True}, os.scandir
+    run(tmp_path, **options)
+
+    def refusing(path):  # Root reads a folder whatever its mode.
+        if str(path).endswith("shut"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    for input in (tmp_path, tmp_path / "**/*.txt"):
+        with mock.patch("os.scandir", refusing), pytest.raises(InputError, match="Cannot list"):
+            run(input, **options)
+    assert database.run("SELECT path FROM out ORDER BY 1") == [("open/a.txt",), ("shut/a.txt",)]
 
 
 EVERY_TYPE = {
@@ -239,6 +258,36 @@ def test_a_job_that_splits_resumes_after_its_last_whole_document(run, database):
         assert done == database.run(rows.format(f"whole WHERE id <= {done[-1][0]}"))
     assert run(**options).resumed == len(done)
     assert database.run(rows.format("out")) == database.run(rows.format("whole"))
+
+
+def test_an_update_of_passages_that_is_stopped_leaves_only_whole_documents(run, database):
+    database.run("UPDATE docs SET text = repeat(text || ' leaves at dawn . ', 30)")
+    options, commit = {"model": "bert", "split": 40, "window": 10}, PostgresSink.commit
+
+    def commit_and_stop(*arguments):
+        commit(*arguments)
+        raise KeyboardInterrupt
+
+    def documents(table):
+        passages = "array_agg((passage, output IS NULL)::text ORDER BY passage_index)"
+        return dict(database.run(f"SELECT id, {passages} FROM {table} GROUP BY id"))
+
+    run(**options)
+    old = documents("out")
+    database.run("UPDATE docs SET text = repeat('nobody came ' || id || ' . ', 12 * id)")
+    database.run("DELETE FROM docs WHERE id = 4")
+    run(table="fresh", **options)
+    new = documents("fresh")
+    for _ in range(3):
+        with (
+            mock.patch.object(PostgresSink, "commit", commit_and_stop),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            run(update=True, **options)
+        assert all(documents("out")[id] in (old[id], new.get(id)) for id in old)
+    assert run(update=True, **options).resumed and documents("out") == new
+    pairs = "out o JOIN fresh f USING (id, passage_index)"
+    assert database.value(f"SELECT max(o.output <-> f.output) FROM {pairs}") < 1e-4
 
 
 def test_nothing_is_reused_from_other_parameters_even_after_a_partial_run(run, database):

@@ -105,6 +105,9 @@ class Listing:
         self._folders.append(folder.path)
         with place.reaching("list"):
             found = (place.fs.find if info else place.fs.glob)(place.path, detail=True)
+        drops_rows = self._plan.update or self._plan.table is not None
+        if drops_rows and place.is_local and (info or "**" in place.path):
+            _require_readable(folder.path)
         if any("/_delta_log/" in path for path in found):
             raise InputError(
                 f"{place} is a Delta table, with old rows in its files. Export it first."
@@ -189,3 +192,16 @@ def entry_of(path: str, info: Info) -> Entry:
 def _common_folder(folders: list[str]) -> str:
     # commonpath would fold the two slashes of an https:// path.
     return folders[0] if len(set(folders)) == 1 else posixpath.commonpath(folders)
+
+
+def _require_readable(folder: str) -> None:
+    """fsspec passes over a folder that it cannot read, whose files would then count as gone."""
+
+    def refuse(error: OSError) -> None:
+        raise InputError(
+            f"Cannot list {error.filename}: {error.strerror}. Its files would be dropped from the "
+            "output. Make it readable, or name the other folders."
+        )
+
+    for _, inner, _ in os.walk(folder, onerror=refuse):
+        inner[:] = [n for n in inner if not n.startswith(_IGNORED_STARTS) and n != "lost+found"]
