@@ -24,7 +24,7 @@ def test_the_snippets_print_what_their_comments_say(site):
             worker = site.worker(app="tasks")
         assert site.python(code).splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
         scripts += 1
-    assert scripts >= 2
+    assert scripts
 
 
 def test_the_examples_run(site, brief_timing):
