@@ -1,8 +1,7 @@
 """A checkpoint as a job's sink. A later run goes on from the rows that it holds."""
 
-from collections import deque
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pyarrow as pa
 from msgspec.structs import replace
@@ -13,11 +12,10 @@ from batchwell.files import resuming
 from batchwell.files.arrow.tables import DIGEST, OUTPUT, TRUNCATED
 from batchwell.files.inflight import revisions
 from batchwell.files.input.source import Position, ResumableSource
-from batchwell.files.input.spool import Spool
 from batchwell.files.output.checkpoint import Checkpoint
 from batchwell.files.output.manifest import Counts, Input, Manifest, ModelVersion
 from batchwell.files.output.sink import Sink, is_healthy
-from batchwell.files.plan import STDIN, Plan
+from batchwell.files.plan import Plan
 from batchwell.files.reporter import Reporter
 from batchwell.results import job_list
 from batchwell.storage import places
@@ -40,7 +38,6 @@ class CheckpointSink(ExitStack, Sink):
         self._app, self._plan, self._source, self._checkpoint = app, plan, source, checkpoint
         self._reporter, self._report = reporter, reporter.report
         self._earlier_model: ModelVersion | None = None
-        self._abandoned: tuple[Manifest, Spool] | None = None
         self.counts = Counts()
         self._last_healthy: tuple[Counts, Position] = self.counts, None
         """The job's place after the last section in which most rows succeeded."""
@@ -55,14 +52,13 @@ class CheckpointSink(ExitStack, Sink):
             found = None
         # A detached job that another worker has taken up is not to start again.
         restarts = self._plan.restart and not (found and found.job == self._report.id)
-        goes_on = found and not restarts and (found.counts.rows or found.state == "written")
-        if found and goes_on and self._is_same_work(found):
+        has_work = found and not restarts and (found.counts.rows or found.state == "written")
+        goes_on = found and has_work and self._goes_on_from(found)
+        if found and goes_on:
             self._report.model, self._report.resumed = found.model.name, found.counts.rows
             self._reporter.count(found.counts)
             self._manifest, self._earlier_model = found, found.model
             self.counts, self._last_healthy = found.counts, (found.counts, found.position)
-        else:
-            goes_on = False
         if found:
             job_list.take_over(self._app.backend, found.job, self._report.id)
         if not goes_on:
@@ -85,10 +81,6 @@ class CheckpointSink(ExitStack, Sink):
         earlier = self._earlier_model
         if earlier and earlier.kind is None:
             earlier.kind = resuming.unstated_kind(self._checkpoint.schema.field(OUTPUT).type, model)
-        if earlier and self._plan.update and (change := resuming.model_change(earlier, model)):
-            self._reporter.note(f"The job that was stopped starts again, as {change}.")
-            self._start_again()
-            earlier = None
         self._manifest = Manifest(
             version=1 if {DIGEST, TRUNCATED}.isdisjoint(self._own_schema.names) else 2,
             batchwell=__version__,
@@ -122,39 +114,7 @@ class CheckpointSink(ExitStack, Sink):
         self.counts = counts
         return ""
 
-    def abandoned_rows(self) -> Iterator[pa.Table]:
-        """Those of a stopped job that this one could not resume, if their outputs still hold."""
-        if self._abandoned:
-            then, rows = self._abandoned
-            if not resuming.why_not_reusable(then, self._plan, self._manifest.model):
-                yield from rows.replay()
-            rows.close()
-
-    def _is_same_work(self, found: Manifest) -> bool:
-        """If not, only --update goes on: nobody is there to give --restart to a nightly job."""
-        is_stdin = self._plan.input == [STDIN]
-        if self._plan.update and is_stdin and found.version > 1:  # Its rows have digests.
-            self._abandon(found, "standard input may have changed")
-            return False
-        try:
-            resuming.require_same_work(found, self._plan, self._source)
-        except resuming.ChangedError as error:
-            if not self._plan.update or is_stdin:  # It has been read by now.
-                raise
-            self._abandon(found, error.change)
-            return False
+    def _goes_on_from(self, found: Manifest) -> bool:
+        """Raises if those are the rows of other work."""
+        resuming.require_same_work(found, self._plan, self._source)
         return True
-
-    def _abandon(self, found: Manifest, change: str) -> None:
-        self._reporter.note(f"The job that was stopped starts again, as {change}.")
-        self._checkpoint.resume(found.counts.rows, pa.schema([]))
-        self._abandoned = found, (rows := self.enter_context(closing(Spool())))
-        usable = (table for table in self.tables() if DIGEST in table.column_names)
-        deque(rows.fill(table.select([DIGEST, OUTPUT, TRUNCATED]) for table in usable), 0)
-
-    def _start_again(self) -> None:
-        self._checkpoint.clear()
-        self._checkpoint.resume(0, self._own_schema)
-        self.counts, self._last_healthy = Counts(), (Counts(), None)
-        self._report.resumed = self._report.done = 0
-        self._reporter.count(self.counts)

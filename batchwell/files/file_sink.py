@@ -1,16 +1,14 @@
 """A file as a job's sink. The output is written from the checkpoint beside it."""
 
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
-from pathlib import Path
 
 import pyarrow as pa
 from msgspec.structs import replace
 
 from batchwell.celery_ext.app import App
-from batchwell.errors import InputError, StorageError, WireError
+from batchwell.errors import InputError, StorageError
 from batchwell.files.arrow.tables import DIGEST
 from batchwell.files.checkpoint_sink import CheckpointSink
 from batchwell.files.inflight.workload import TableWorkload, Workload
@@ -19,60 +17,38 @@ from batchwell.files.output.background import BackgroundWriter
 from batchwell.files.output.checkpoint import Checkpoint
 from batchwell.files.output.destination import Destination
 from batchwell.files.output.manifest import Counts
-from batchwell.files.output.sink import UpdatedSink
 from batchwell.files.plan import Plan
 from batchwell.files.reporter import Reporter
-from batchwell.files.update import digest_file, earlier, held_inputs, readers
-from batchwell.files.update.workload import Digesting, Updating
+from batchwell.files.update import digest_file, held_inputs
+from batchwell.files.update.workload import Digesting
 
 
-class FileSink(CheckpointSink, UpdatedSink):
+class FileSink(CheckpointSink):
     def __init__(
         self, app: App, plan: Plan, reporter: Reporter, source: ResumableSource, to: Destination
     ) -> None:
         super().__init__(app, plan, reporter, source, Checkpoint(to.partial))
         self.enter_context(self._checkpoint)
         self._to, self._writer = to, BackgroundWriter(to, self._checkpoint, reporter.note)
-        self._earlier: earlier.EarlierOutput | None = None
         self._inputs: list[str] = []
-        self._reuses_file = False
 
     def open(self) -> bool:
         """Take over from any earlier run. False if that has left nothing to do but `publish`."""
         self._lock()
         self.callback(self._leave_nothing_unless_committed)
         self.callback(self._writer.close)
-        if self._plan.update:
-            self._publish_what_is_whole()
-            self._to.require_free()
-            self._earlier = earlier.find(self._to, self._plan, self._reporter.note)
-        if self._earlier:
-            self._earlier.require_within_limit()
         if (found := self.take_over()) and found.state == "written" and self._to.has_arrived():
             return False
         self._to.require_free()
         return True
 
     def tracked(self, workload: TableWorkload) -> Workload:
-        """The workload that --update needs, in this job or in a later one."""
-        plan, source, self._workload = self._plan, self._source, workload
+        """The workload, with digests if a later --update will need them."""
+        plan, source = self._plan, self._source
         self._inputs = held_inputs.spelled(workload)
-        if plan.update:
-            folder = Path(self._to.partial.path) if self._to.place.is_local else None
-            store, note = self._app.store, self._reporter.note
-            return Updating(workload, source.roots, plan, self, store, note, folder)
         is_held = held_inputs.will_be_held(self._to, plan, workload, source.has_file_rows)
         # Asking for every file's size and time would slow a job that is never updated.
         return workload if is_held or plan.by_reference else Digesting(workload, source.roots)
-
-    def earlier(self, expected: pa.DataType) -> Iterator[pa.Table]:
-        yield from self.abandoned_rows()
-        if self._earlier and self._earlier.is_reusable_by(self._manifest.model):
-            self._reuses_file = True
-            yield from self._earlier.tables(expected, self._workload, self._source.has_file_rows)
-
-    def as_written(self, outputs: pa.Array) -> pa.Array:
-        return readers.as_written(self._to, outputs) if self._reuses_file else outputs
 
     def require_fit(self, schema: pa.Schema) -> None:
         self._to.require_fit(schema)
@@ -106,13 +82,6 @@ class FileSink(CheckpointSink, UpdatedSink):
     def publish(self) -> None:
         self._to.publish(replace(self._manifest, state="complete", version=1))
         self._checkpoint.remove()
-
-    def _publish_what_is_whole(self) -> None:
-        """A job that died while it replaced the output has left what this one is to update."""
-        with suppress(WireError):  # Taking over says what to do about it.
-            if (found := self._checkpoint.load()) and found.state == "written":
-                self._to.publish(replace(found, state="complete", version=1))
-                self._checkpoint.clear()
 
     def _lock(self) -> None:
         place, lock = self._to.place, self._reporter.lock

@@ -24,6 +24,7 @@ from batchwell.files.reporter import OnProgress, Reporter
 from batchwell.files.requests.request_file import RequestFile
 from batchwell.files.requests.results import ResultsFile
 from batchwell.files.requests.workload import RequestWorkload
+from batchwell.files.updated_file import UpdatedFile
 from batchwell.storage import places
 from batchwell.storage.places import Place
 from batchwell.store.reports import JobReport
@@ -78,7 +79,7 @@ def run(
         to = _destination(plan, access)
         to_read = plan if to.keeps_input else replace(plan, keep=[])
         source = _source(to_read, to.place, access, reporter, transcribes, stack)
-        with FileSink(app, plan, reporter, source, to) as sink:
+        with (UpdatedFile if plan.update else FileSink)(app, plan, reporter, source, to) as sink:
             if sink.open():
                 drive(sink, _workload(source, sink, to_read, pydantic_model))
                 sink.finish()

@@ -112,15 +112,15 @@ class Updating(Digesting):
     def begin(self, model: ModelVersion, ask: Ask) -> None:
         super().begin(model, ask)
         cluster = self._store.cluster()
-        self._merges = not variation.samples(cluster, model.name, self.params)
+        self.merges = not variation.samples(cluster, model.name, self.params)
         self._reads_a_table = variation.reads_a_table(cluster, model.name)
 
     def skip(self, done: Counts, committed: pa.Schema, check: Callable[[], None]) -> None:
         def own() -> Iterator[pa.Table]:
             return (table for table in self._sink.tables() if DIGEST in table.column_names)
 
-        self._memo.load(_checking(chain(self._earlier(), own() if self._merges else ()), check))
-        for table in _checking(() if self._merges else own(), check):
+        self._memo.load(_checking(chain(self._earlier(), own() if self.merges else ()), check))
+        for table in _checking(() if self.merges else own(), check):
             for digest in table[DIGEST].drop_null().to_pylist():
                 self._memo.claim(digest)
         super().skip(done, committed, check)
@@ -183,7 +183,7 @@ class Updating(Digesting):
         section = super().take(rows if self._plan.window else max(rows, int(most)), nbytes)
         if section is None:
             return None
-        places = (self._shared if self._merges else self._apart)(section.digests or [])
+        places = (self._shared if self.merges else self._apart)(section.digests or [])
         section = section.sending(places.taken_from == _NOWHERE)
         seen = section.rows / (len(section.sent) or 1 / _MOST_ROWS)
         self._rows_per_input = min(max(seen, 1), self._rows_per_input * _GROWTH, _MOST_ROWS)
