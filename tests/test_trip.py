@@ -93,7 +93,7 @@ def test_a_worker_that_froze_as_it_took_a_request_hears_of_a_cancel(site):
         time.sleep(0.1)
         return taken
 
-    fetcher = Fetcher(SimpleNamespace(take=take_and_freeze), 15, 1, 1)
+    fetcher = Fetcher(SimpleNamespace(take=take_and_freeze), "", 15, 1, 1)
     fetcher.fill(lambda: ["gpu0"], lambda message, *_: delivered.append(message))
     with pytest.raises(CancelledError):
         Attempt(app, None, None, SimpleNamespace(id=job.id, **delivered[0]), ()).check()

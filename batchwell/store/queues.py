@@ -11,7 +11,8 @@ batchwell:leased             hash    lease -> "<list>\\n<message>"
 batchwell:ring:<queue>       list    one item, to wake a reader; expires within a minute
 batchwell:routed             set     queues that may hold messages with a fallback
 
-A lease is "<label>:<random>", where the label names one sending of one batch.
+A lease is "<label>:<holder><random>". The label names one sending of one batch, and the holder one
+run of one worker. Release 0.1 names no holder.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -173,6 +174,13 @@ local lapsed = redis.call('ZRANGEBYSCORE', leases, '-inf', now(), 'LIMIT', 0, 10
 for _, lease in ipairs(lapsed) do give_back(lease, true) end
 """
 
+_HAND_OVER = """
+even_if_full()
+for _, lease in ipairs(redis.call('ZRANGE', leases, 0, -1)) do
+    if string.find(lease, ':' .. ARGV[1], 1, true) then give_back(lease, true) end
+end
+"""
+
 _REROUTE = """
 even_if_full()
 redis.call('SREM', key('batchwell:routed'), ARGV[1])
@@ -247,7 +255,7 @@ class Queues:
         self._server, self._lua = server, server.lua(LUA)
 
     def take(
-        self, queues: Sequence[str], most: int, lease_s: float, wait_s: float = 0
+        self, queues: Sequence[str], most: int, lease_s: float, wait_s: float = 0, holder: str = ""
     ) -> list[Taken]:
         """Priority outranks the order of `queues`.
 
@@ -255,7 +263,7 @@ class Queues:
         """
         rings = [self._server.key(f"batchwell:ring:{queue}") for queue in queues]
         wait = ("BRPOP", *rings, wait_s) if wait_s else None
-        taken = self._lua(_TAKE, most, lease_s, uuid4().hex, *_lists(queues), after=wait)
+        taken = self._lua(_TAKE, most, lease_s, holder + uuid4().hex, *_lists(queues), after=wait)
         return [
             Taken(lease.decode(errors="replace"), message, record, float(moment))
             for lease, message, record, moment in taken
@@ -278,6 +286,10 @@ class Queues:
     def reclaim(self) -> None:
         """Give back the messages whose leases have lapsed."""
         self._lua(_RECLAIM)
+
+    def hand_over(self, holder: str) -> None:
+        """Give back all that a dead worker held, as if its leases had lapsed."""
+        self._lua(_HAND_OVER, holder)
 
     def reroute(self, live: Iterable[str]) -> None:
         """Move the messages that have a fallback off every queue but these."""

@@ -38,6 +38,20 @@ redis.call('HSET', ARGV[3], ARGV[1], report)
 redis.call('EXPIRE', ARGV[3], {_FORGET_S})
 """
 
+# The report is made too old to count, which callers of every release understand.
+_MARK_LOST = f"""
+even_if_full()
+local workers, seen = key('batchwell:workers'), string.format('"seen":%.6f', now() - {LIVE_S})
+local found = redis.call('HGETALL', workers)
+for at = 2, #found, 2 do
+    local is_live = now() - (tonumber(string.match(found[at], '"seen":([^,]*)')) or 0) < {LIVE_S}
+    if is_live and string.find(found[at], '"holder":"' .. ARGV[1] .. '"', 1, true) then
+        local report = string.gsub(found[at], '"seen":[^,]*', seen, 1)
+        redis.call('HSET', workers, found[at - 1], report)
+    end
+end
+"""
+
 _PUBLISH_EXAMPLE = f"""
 even_if_full()
 redis.call('HSET', key('batchwell:examples'), ARGV[1], ARGV[2])
@@ -138,6 +152,8 @@ class WorkerReport(msgspec.Struct, kw_only=True):
     """Whether it notifies the `waiter` that a record names."""
     apart: list[str] = []
     """The models whose requests should wait on queues of their own, and not on `queue`."""
+    holder: str = ""
+    """Random, for each run of a worker. Its leases name it."""
 
     @property
     def request_queues(self) -> list[str]:
@@ -166,6 +182,10 @@ class Registry:
 
     def withdraw(self, report: WorkerReport) -> None:
         self._server.hdel(self._key(report.simulated), report.name)
+
+    def mark_lost(self, holder: str) -> None:
+        """This run of a worker has died. Its report stays, but no longer counts as live."""
+        self._lua(_MARK_LOST, holder)
 
     def ask_for_reload(self, model: str | None) -> float:
         return float(self._lua(_ASK_FOR_RELOAD, model or ""))

@@ -15,7 +15,7 @@ from celery.worker.state import maybe_shutdown
 
 from batchwell.config import environment
 from batchwell.errors import BatchwellError, ConfigError
-from batchwell.launch import devices
+from batchwell.launch import devices, life_locks
 from batchwell.store import names
 from batchwell.store.registry import ServedModel
 from worker_config.celery_ext.consumer import Consumer
@@ -94,17 +94,16 @@ class Worker(CeleryWorker):
             return
         store = self.app.store
         self._heartbeat = Heartbeat(self._host, store.registry, store.cluster)
-        self._leases = Leases(
-            self._fetchers, store.queues, store.cluster, self._host.settings.lease_s
-        )
-        try:
-            super().start()
-        finally:
-            store.be_patient(0)
-            self._host.stop()
-            self._fetchers.stop()
-            self._leases.stop()
-            self._heartbeat.stop()
+        self._leases = Leases(self._fetchers, store, self._host.settings.lease_s)
+        with life_locks.held(store, self._host.holder):
+            try:
+                super().start()
+            finally:
+                store.be_patient(0)
+                self._host.stop()
+                self._fetchers.stop()
+                self._leases.stop()
+                self._heartbeat.stop()
 
     def stats(self) -> dict[str, Any]:
         # kombu's account of its connection holds the user, and the passwords of sentinels.

@@ -28,8 +28,10 @@ _LOOK_EVERY_S = 0.2
 
 
 class Fetcher:
-    def __init__(self, queues: Queues, lease_s: float, prefetch: int, at_once: int) -> None:
-        self._queues, self._lease_s, self._at_once = queues, lease_s, at_once
+    def __init__(
+        self, queues: Queues, holder: str, lease_s: float, prefetch: int, at_once: int
+    ) -> None:
+        self._queues, self._holder, self._lease_s, self._at_once = queues, holder, lease_s, at_once
         self.prefetch = prefetch
         self._room = threading.Condition()
         self._has_emptied = False
@@ -52,7 +54,8 @@ class Fetcher:
         if not (queues := sources()):
             time.sleep(0.02)
             return
-        taken = self._queues.take(queues, room, self._lease_s, _LOOK_EVERY_S * self._has_emptied)
+        wait_s = _LOOK_EVERY_S * self._has_emptied
+        taken = self._queues.take(queues, room, self._lease_s, wait_s, self._holder)
         self._has_emptied = len(taken) < room
         if taken and not set(queues) <= set(sources()):  # One was closed during the wait.
             for each in reversed(taken):
@@ -138,7 +141,7 @@ class Fetchers:
     def _fit(self) -> None:
         """Make a fetcher for each of the host's prefetches, as they are now."""
         prefetches = self._host.prefetches
-        new = partial(Fetcher, self._queues, self._host.settings.lease_s)
+        new = partial(Fetcher, self._queues, self._host.holder, self._host.settings.lease_s)
         main = Prefetch.of_requests()
         fetchers = {None: new(main.messages, main.at_once), **self._fetchers}
         for (first, *_), messages, at_once in prefetches:

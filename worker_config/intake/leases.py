@@ -1,11 +1,10 @@
 """Renews this worker's leases, and recovers the work of workers that have stopped doing so."""
 
 import time
-from collections.abc import Callable
 
+from batchwell.launch import life_locks
 from batchwell.store import names
-from batchwell.store.cluster import Cluster
-from batchwell.store.queues import Queues
+from batchwell.store.store import Store
 from batchwell.system.threads import Periodic
 from worker_config.intake.fetchers import Fetchers
 
@@ -19,24 +18,22 @@ _GRACE_S = 3.0
 class Leases(Periodic):
     """It has its own thread, as Celery's timers stand still while Celery reconnects."""
 
-    def __init__(
-        self, fetchers: Fetchers, queues: Queues, cluster: Callable[[], Cluster], lease_s: float
-    ) -> None:
+    def __init__(self, fetchers: Fetchers, store: Store, lease_s: float) -> None:
         super().__init__("renew leases", self._round, _EVERY_S)
-        self._fetchers, self._queues, self._cluster = fetchers, queues, cluster
-        self._lease_s = lease_s
+        self._fetchers, self._store, self._lease_s = fetchers, store, lease_s
         self._in_touch_since = self._last_round = 0.0
 
     def _round(self) -> None:
-        queues = self._queues
+        queues = self._store.queues
         queues.renew(self._fetchers.leases(), self._lease_s)
+        life_locks.hand_over_from_the_dead(self._store)
         now = time.monotonic()
         if now - self._last_round > _GAP_S:
             self._in_touch_since = now
         self._last_round = now
         if now - self._in_touch_since > _GRACE_S:
             queues.reclaim()
-            cluster = self._cluster()
+            cluster = self._store.cluster()
             ready = (worker for worker in cluster.workers if worker.state == "ready")
             queues.reroute(queue for worker in ready for queue in worker.request_queues)
             # If no CPU worker is left for a query's pieces, they move to the model's bulk queue.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
+from uuid import uuid4
 
 from batchwell import __version__
 from batchwell.celery_ext.app import App
@@ -14,7 +15,7 @@ from batchwell.config import environment, settings
 from batchwell.config.settings import ModelSettings
 from batchwell.data.work import WorkKind
 from batchwell.errors import ConfigError, ModelLoadError
-from batchwell.launch import devices
+from batchwell.launch import devices, life_locks
 from batchwell.results.waiter import poll
 from batchwell.runtime.protocol import Load
 from batchwell.store import names
@@ -35,6 +36,8 @@ class Host:
 
     def __init__(self, app: App, name: str, queue: str, core_count: int) -> None:
         self._app, self.name, self.queue, self._core_count = app, name, queue, core_count
+        self.holder = uuid4().hex
+        """Names this run of the worker in its leases."""
         self.device = self._find_device()
         self._gauge = devices.MemoryGauge(self.device)
         self._path = path = settings.config_path()
@@ -183,6 +186,7 @@ class Host:
             takes_failed_rows=True,
             notifies_sender=True,
             apart=self.apart,
+            holder=self.holder,
         )
 
     def _find_device(self) -> devices.Device:
@@ -221,8 +225,5 @@ def installed_versions() -> dict[str, str]:
 
 
 def _cores_id() -> str:
-    # Containers on one machine differ in host name, and agree in this.
-    boot_id = Path("/proc/sys/kernel/random/boot_id")
-    machine = boot_id.read_text().strip() if boot_id.exists() else socket.gethostname()
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ()
-    return f"{machine}:{sum(1 << core for core in allowed):x}"
+    return f"{life_locks.machine()}:{sum(1 << core for core in allowed):x}"
