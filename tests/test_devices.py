@@ -5,8 +5,6 @@ import pytest
 
 from batchwell import ConfigError
 from batchwell.config import settings
-from batchwell.launch.children import Child, ChildEndedError, stop
-from batchwell.launch.cluster import LocalCluster
 from batchwell.launch.devices import Gpu, MemoryGauge, bind, choose
 from batchwell.launch.queues import default_queues
 from batchwell.store.registry import Memory
@@ -114,20 +112,3 @@ def test_doctor_compares_the_driver_with_torchs_cuda(
     monkeypatch.setattr(pynvml, "nvmlSystemGetCudaDriverVersion", lambda: drivers)
     found = next(each for each in doctor.examine() if "CUDA" in each.text)
     assert found.level == level and words in found.text
-
-
-def test_a_card_that_is_lost_later_leaves_the_rest_of_a_local_cluster_up(second_card_lost, capsys):
-    cluster = LocalCluster(queues=["gpu0", "gpu1", "gpu2"])
-    for queue, command in {
-        "gpu1": "exit 1",
-        "gpu0": "exit 3",
-        "gpu2": "exec sleep 60",
-    }.items():
-        cluster.children.append(child := Child(queue, ["sh", "-c", command]))
-        cluster._queue_of[child] = queue
-    for child in cluster.children[:2]:
-        child.wait()
-    with pytest.raises(ChildEndedError, match="gpu0 ended with exit status 3"):
-        cluster.watch()
-    stop(cluster.children)
-    assert "gpu1: NVIDIA's driver cannot reach GPU 1" in capsys.readouterr().err

@@ -39,13 +39,13 @@ class PrivateCluster(LocalCluster):
         self._is_up = False
         # Python skips an entry that is not a str, and takes "" for the current folder.
         folders = [os.fspath(Path(each).absolute()) for each in sys.path if isinstance(each, str)]
-        self._variables[environment.IMPORT_PATH] = os.pathsep.join(folders)
+        self._commands.variables[environment.IMPORT_PATH] = os.pathsep.join(folders)
 
     @contextmanager
     def running(self) -> Iterator[Self]:
         self._show(f"Starting a private cluster for {', '.join(self.settings.models)}.")
         with tempfile.TemporaryFile("a+b") as self._log, ExitStack() as stack:
-            self._output = _STDERR if self._verbose else self._log
+            self._commands.output = _STDERR if self._verbose else self._log
             try:
                 stack.enter_context(self)
             except ChildEndedError as error:

@@ -24,21 +24,37 @@ def find_redis_server() -> str | None:
     return shutil.which("redis-server", path=folders) or shutil.which("valkey-server", path=folders)
 
 
+class RedisServer:
+    """It listens on loopback, and keeps nothing on disk unless `flags` say otherwise."""
+
+    def __init__(self, scratch: Path, port: int, *flags: str, program: str | None = None) -> None:
+        if not (program := program or find_redis_server()):
+            raise ConfigError(f"{NOT_INSTALLED}, or set BATCHWELL_REDIS_URL.")
+        self.program, self._log = program, scratch / "log"
+        usual = ["--bind", LOOPBACK, "--port", str(port), "--save", "", "--logfile", str(self._log)]
+        self._command = [program, *usual, *flags]
+
+    def start(self) -> Child:
+        self._log.parent.mkdir(0o700, exist_ok=True)  # Old temporary folders get cleaned away.
+        self._log.write_text("")
+        return Child("Redis", self._command, cwd=self._log.parent)
+
+    def is_ready(self, *_: object) -> bool:
+        # The log is read, and not the port, where another process might be listening.
+        return "ready to accept" in self.log().lower()
+
+    def log(self) -> str:
+        """Of its latest run."""
+        return self._log.read_text(errors="replace") if self._log.exists() else ""
+
+
 @contextmanager
 def private_redis(port: int, *flags: str, program: str | None = None) -> Iterator[Child]:
-    """Run a Redis on loopback that keeps nothing on disk, unless `flags` say otherwise."""
-    program = program or find_redis_server()
-    if program is None:
-        raise ConfigError(f"{NOT_INSTALLED}, or set BATCHWELL_REDIS_URL.")
-    with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
-        log = Path(folder, "log")
-        usual = ["--bind", LOOPBACK, "--port", str(port), "--save", "", "--logfile", str(log)]
-        server = Child("Redis", [program, *usual, *flags], cwd=folder)
+    with tempfile.TemporaryDirectory(prefix="batchwell-") as scratch:
+        redis = RedisServer(Path(scratch), port, *flags, program=program)
+        server = redis.start()
         try:
-            # The log is read, and not the port, where another process might be listening.
-            children.wait_until(
-                lambda: log.exists() and "ready to accept" in log.read_text().lower(), [server]
-            )
+            children.wait_until(redis.is_ready, [server])
             yield server
         finally:
             children.stop([server])
