@@ -143,7 +143,7 @@ def main() -> None:
     parser.add_argument("--files", help="an empty store; by default a temporary folder")
     given = parser.parse_args()
     dice, started = random.Random(given.seed), time.monotonic()
-    with rigs.running(2, _MODEL, is_durable=False) as rig:
+    with rigs.running(2, _MODEL, fsync=None) as rig:
         for _ in range(2):
             rig.start_gateway(free_port(), given.files)
         caller, kills = Caller(list(rig.gateways), dice), Kills(rig, given.files, dice)

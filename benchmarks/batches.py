@@ -62,7 +62,7 @@ def speed(texts: list[str], folder: Path, rounds: int) -> Lines:
     pq.write_table(pa.table({"text": texts}), table := folder / "texts.parquet")
     (file := folder / "requests.jsonl").write_bytes(b"".join(requests(texts)))
     vectors, results = folder / "vectors.parquet", folder / "results.jsonl"
-    with rigs.running(1, _EMBEDS, is_durable=False) as rig:
+    with rigs.running(1, _EMBEDS, fsync=None) as rig:
         client = _gateway(rig)
         command = [sys.executable, "-m", "client", "run", str(table), "-o", str(vectors)]
         variables = os.environ | {"BATCHWELL_REDIS_URL": rig.url}
@@ -106,7 +106,7 @@ def _measure(texts: list[str], folder: Path, count: int, line_bytes: int) -> dic
     starts = (n * size % (len(plain) - size) for n in range(count))
     with (file := folder / "requests.jsonl").open("wb") as lines:
         lines.writelines(requests(plain[start : start + size] for start in starts))
-    with rigs.running(1, _IS_FREE, is_durable=False) as rig:  # Anew, as peaks never fall.
+    with rigs.running(1, _IS_FREE, fsync=None) as rig:  # Anew, as peaks never fall.
         client, results = _gateway(rig), folder / "results.jsonl"
         (warm := folder / "warm.jsonl").write_bytes(next(requests(["a text"])))
         _batch(client, warm, results)

@@ -75,7 +75,7 @@ def scale(trial: Trial) -> Lines:
     found: dict[str, dict[int, list[float]]] = {}
     for _, rows in itertools.product(range(trial.rounds), (SMALL, LARGE)):
         input, output = trial.input(rows), trial.folder / "scale.parquet"
-        with rig.running(1, CHEAP, is_durable=False) as cluster:  # Anew, as peaks never fall.
+        with rig.running(1, CHEAP, fsync=None) as cluster:  # Anew, as peaks never fall.
             worker = psutil.Process(cluster.workers["gpu0"].pid)
             command, command_mb = trial.command(cluster.url, input, output), 0.0
             while command.poll() is None:
@@ -105,7 +105,7 @@ def ray(trial: Trial) -> Lines:
     if not trial.ray:
         yield "Against Ray Data", "not run", "", "give --ray"
         return
-    with rig.running(1, CHEAP, is_durable=False) as cluster, _ray_data(trial.ray) as theirs:
+    with rig.running(1, CHEAP, fsync=None) as cluster, _ray_data(trial.ray) as theirs:
 
         def ours(input: Path, output: Path) -> float:
             started = time.perf_counter()
@@ -129,7 +129,7 @@ def ray(trial: Trial) -> Lines:
 def kills(trial: Trial) -> Lines:
     input, chance, redone, window = trial.input(LARGE), random.Random(0), [], 0
     whole, resumed = trial.folder / "whole.parquet", trial.folder / "resumed.parquet"
-    with rig.running(1, CHEAP, is_durable=False) as cluster:
+    with rig.running(1, CHEAP, fsync=None) as cluster:
         report = json.loads(trial.command(cluster.url, input, whole).communicate()[0])
         ran, committed, window = _rows_run(cluster), 0, report["window"]
         # One at a random row of each twentieth, and then up to a commit's time later.

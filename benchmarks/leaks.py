@@ -45,7 +45,7 @@ def _report(rig: Rig, when: str) -> None:
 def main() -> None:
     print("| After | Worker MB | Predictor MB | Caller MB | Redis MB | Keys | Subscriptions |")
     print("|---|---|---|---|---|---|---|")
-    with rigs.running(1, f"retention_s = {_RETENTION_S}", is_durable=False) as rig:
+    with rigs.running(1, f"retention_s = {_RETENTION_S}", fsync=None) as rig:
         _report(rig, "Starting")
         for wave in range(1, _WAVES + 1):
             with ThreadPoolExecutor(16) as pool:

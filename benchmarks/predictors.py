@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,11 @@ class Known(Predictor):
             raise ValueError("a negative row")
         return known_answers(batch)
 
+    def stream(self, batch: Any, **params: Any) -> Any:
+        for piece in known_pieces(batch):
+            time.sleep(0.01)
+            yield piece
+
 
 class KnownTexts(Predictor):
     """As `Known`, for the text of an integer."""
@@ -40,6 +46,10 @@ class KnownTexts(Predictor):
 def known_answers(rows: Any) -> Any:
     """Wide enough that a request's outputs travel inline or by reference, depending on its size."""
     return np.asarray(rows)[:, None] * np.arange(1, 257)
+
+
+def known_pieces(rows: Any) -> Iterator[tuple[int, str]]:
+    return ((place, f"{row}/{step}") for step in range(8) for place, row in enumerate(rows))
 
 
 class Cheap(Predictor):

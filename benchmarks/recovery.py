@@ -18,6 +18,14 @@ def _kill_predictor(rig: Rig) -> None:
     psutil.Process(rig.workers["gpu0"].pid).children()[0].kill()
 
 
+def _restart_workers(rig: Rig) -> None:
+    for worker in rig.workers.values():
+        worker.kill()
+    for queue, worker in list(rig.workers.items()):
+        worker.wait()
+        rig.start_worker(queue)
+
+
 def _restart_redis(rig: Rig) -> None:
     rig.kill_redis()
     time.sleep(20)
@@ -28,7 +36,9 @@ _FAULTS: dict[str, Callable[[Rig], None]] = {
     "None": lambda rig: None,
     "A predictor is killed": _kill_predictor,
     "A worker gets SIGTERM": lambda rig: rig.workers["gpu0"].terminate(),
-    "A worker is killed": lambda rig: rig.workers["gpu0"].kill(),
+    "A worker is killed beside another": lambda rig: rig.workers["gpu0"].kill(),
+    "Both workers are killed, and started again at once": _restart_workers,
+    "A worker's host is lost": lambda rig: rig.lose_host(rig.workers["gpu0"]),
     "Redis is killed, and started 20 s later": _restart_redis,
 }
 

@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+import psutil
+
 from batchwell import Client, RedisUnavailableError
 from batchwell.celery_ext.app import App
-from batchwell.launch import children
+from batchwell.launch import children, redis_folder
 from batchwell.launch.children import Child
 from batchwell.launch.redis_server import private_redis
 from batchwell.store.registry import WorkerReport
@@ -23,10 +25,9 @@ _MODEL = f'[models.known]\npredictor = "benchmarks.predictors:Known"\nchunk_rows
 class Rig:
     """Use it from one thread that lasts, as its processes end with the thread that starts them."""
 
-    def __init__(self, folder: Path, settings: str, stack: ExitStack, is_durable: bool) -> None:
-        self._folder, self._port = folder, children.free_port()
-        self._flags = ["--dir", str(folder), "--appendonly", "yes", "--appendfsync", "always"]
-        self._flags *= is_durable
+    def __init__(self, folder: Path, settings: str, stack: ExitStack, fsync: str | None) -> None:
+        self.folder, self._port = folder, children.free_port()
+        self._flags = redis_folder.flags(folder, fsync) if fsync else []
         self.url = f"redis://{children.LOOPBACK}:{self._port}/0"
         self.workers: dict[str, Child] = {}
         self.gateways: dict[int, Child] = {}
@@ -47,16 +48,24 @@ class Rig:
 
     def start_worker(self, queue: str) -> None:
         command = ["tasks", "--quiet", "worker", "-Q", queue]
-        self.workers[queue] = self._start(f"The worker for {queue}", command)
+        self.workers[queue] = self.start(f"The worker for {queue}", command)
+
+    def lose_host(self, worker: Child) -> None:
+        """Kill a worker and leave no proof of its death, as when its whole machine goes."""
+        for file in psutil.Process(worker.pid).open_files():
+            if "batchwell.workers." in file.path:
+                Path(file.path).unlink(missing_ok=True)
+        worker.kill()
 
     def start_gateway(self, port: int, files: str | None = None) -> None:
-        flags = [f"--port={port}", f"--files={files or self._folder / 'files'}", "--no-access-log"]
-        self.gateways[port] = self._start(f"The gateway on {port}", ["client", "serve", *flags])
+        files = str(self.folder / "files") if files is None else files
+        flags = [f"--port={port}", f"--files={files}", "--no-access-log"]
+        self.gateways[port] = self.start(f"The gateway on {port}", ["client", "serve", *flags])
 
-    def _start(self, name: str, module: list[str]) -> Child:
+    def start(self, name: str, module: list[str]) -> Child:
         variables = os.environ | {
             "BATCHWELL_REDIS_URL": self.url,
-            "BATCHWELL_CONFIG": str(self._folder / "batchwell.toml"),
+            "BATCHWELL_CONFIG": str(self.folder / "batchwell.toml"),
             "BATCHWELL_DEVICE": "cpu",
         }
         with self.log.open("ab") as log:
@@ -87,9 +96,12 @@ class Rig:
 
 
 @contextmanager
-def running(workers: int, settings: str = "", is_durable: bool = True) -> Iterator[Rig]:
+def running(
+    workers: int, settings: str = "", fsync: str | None = redis_folder.FSYNC
+) -> Iterator[Rig]:
+    """With no `fsync`, its Redis keeps nothing on disk."""
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder, ExitStack() as stack:
-        rig = Rig(Path(folder), settings, stack, is_durable)
+        rig = Rig(Path(folder), settings, stack, fsync)
         for number in range(workers):
             rig.start_worker(f"gpu{number}")
         rig.await_ready()

@@ -58,7 +58,7 @@ def scale(trial: Trial) -> Lines:
     seconds: dict[int, list[float]] = {SMALL: [], LARGE: []}
     peaks: dict[int, list[float]] = {SMALL: [], LARGE: []}
     output = trial.folder / "scale.parquet"
-    with rig.running(1, CHEAP, is_durable=False) as cluster:
+    with rig.running(1, CHEAP, fsync=None) as cluster:
         for _, rows in itertools.product(range(trial.rounds), seconds):
             old = trial.input(rows, ".parquet")
             cluster.client.run(old, output, "cheap", column="text", overwrite=True)
@@ -80,7 +80,7 @@ def scale(trial: Trial) -> Lines:
 def kills(trial: Trial) -> Lines:
     old = trial.input(_KILLED_ROWS, ".parquet")
     new = _edited(old, 2, dropped=_KILLED_ROWS // 10)
-    with rig.running(1, CHEAP, is_durable=False) as cluster, private_postgres() as url:
+    with rig.running(1, CHEAP, fsync=None) as cluster, private_postgres() as url:
 
         def to_file(name: str) -> tuple[list[str], Callable[[], pa.Table]]:
             path = trial.folder / f"{name}.parquet"

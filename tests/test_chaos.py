@@ -5,16 +5,18 @@ import numpy as np
 import pytest
 from harness import ROOT
 
-from benchmarks.chaos import judge
+from benchmarks.chaos.judging import judge
 from benchmarks.predictors import known_answers
 
 
 def test_a_short_run_of_the_chaos_command():
-    command = [sys.executable, "-m", "benchmarks.chaos", "--faults=15", "--seed=1"]
+    command = [sys.executable, "-m", "benchmarks.chaos", "--faults=21", "--seed=1"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=500)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Rows lost: 0, duplicated: 0, misplaced: 0, hung: 0" in done.stdout
-    assert " 0 jobs" not in done.stdout
+    assert " rows, lost: 0, duplicated: 0, misplaced: 0, hung: 0" in done.stdout
+    (answered,) = (line for line in done.stdout.splitlines() if line.startswith("Answered:"))
+    for work in ("pipelines", "chat streams", "detached file jobs", "HTTP jobs"):
+        assert work in answered
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Checks every answer while the cluster is being broken."""
