@@ -154,3 +154,40 @@ def test_a_stream_whose_worker_has_stopped_does_not_blame_the_load(site):
     worker.kill()
     with pytest.raises(ResultTimeoutError, match=r"has stopped|No live worker"):
         list(pieces)
+
+
+SIDE_BY_SIDE = """
+    import pathlib, time
+    from batchwell import Predictor
+
+    class Rows(Predictor):
+        def predict(self, batch, again):
+            return batch
+
+        def stream(self, batch, again):
+            if (died := pathlib.Path("died")).exists():
+                yield from map(tuple, again)
+                died.unlink()
+                return
+            yield from [(0, "a"), (1, "x"), (0, "b")]
+            died.touch()
+            time.sleep(600)
+"""
+
+
+def test_a_stream_that_runs_again_is_compared_row_by_row(site):
+    def interrupted(*again):
+        pieces = site.client.stream([0, 1], params={"again": again}, timeout=60)
+        assert list(islice(pieces, 3)) == [(0, "a"), (1, "x"), (0, "b")]
+        until((site.folder / "died").exists)
+        psutil.Process(worker.pid).children()[0].kill()
+        return list(pieces)
+
+    site.write("rows_model.py", SIDE_BY_SIDE)
+    site.configure('[models.rows]\npredictor = "rows_model:Rows"')
+    worker = site.worker()
+    rest = interrupted((1, "x"), (1, "y"), (0, "a"), (0, "b"), (0, "c"))
+    assert rest == [(1, "y"), (0, "c")]
+    for changed in ([(1, "x"), (0, "a")], [(1, "x"), (0, "A"), (0, "b")]):
+        with pytest.raises(LostError, match="other pieces"):
+            interrupted(*changed)

@@ -12,7 +12,7 @@ batchwell:record:<id>    hash    expires after the retention time, counted from 
     spare        JSON    a copy of a job's gather message, for the list named by spare_list
     gatherer     text    the delivery tag of the one gather message that counts
     waiter       text    the channel of a sender that waits, to notify of the key in `result`
-    pin:<model>, streamed, digest    see `pins` and `streams`
+    pin:<model>, streamed, streamed:<row>, digest    see `pins` and `streams`
 batchwell:jobs           set     the ids of jobs that have not ended; expires with the newest
 
 A worker's write names its lease, and is refused once that is lost.
