@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from batchwell.errors import RedisUnavailableError
 from batchwell.store import names
+from batchwell.store.records import Stale
 from batchwell.system.processes import how_it_ended
 from tasks.base import app
 from worker_config.runner import Requeue
@@ -25,19 +27,20 @@ _LOOK_EVERY_S = 0.2
 def file(id: str, plan: str) -> None:
     """If this worker dies, the lease lapses, and another resumes from the checkpoint."""
     assert app.host
-    reports = app.store.reports
+    reports, lease = app.store.reports, file.request.properties.get("lease")
     for _ in range(_MAX_STARTS):
         report = reports.get(id)
         if report is None or report.state in _FINAL:  # With no report, it waited past retention_s.
             return
-        status = _run(app.host, id, plan)
+        status = _run(app.host, id, plan, lease)
     if (report := reports.get(id)) and report.state not in _FINAL:
         report.state = "failed"
         report.error = f"Its process on {app.host.name} ended with {how_it_ended(status)}."
         reports.publish(report, "", app.host.settings.retention_s, takes_over=True)
 
 
-def _run(host: "Host", id: str, plan: str) -> int:
+def _run(host: "Host", id: str, plan: str, lease: str | None) -> int:
+    _require(lease)
     roots = (str(host.folder), host.settings.read_roots, host.settings.write_roots)
     command = [sys.executable, "-P", "-m", "batchwell.files"]
     # A file, since a pipe holds only 64 KiB, and `communicate` stops filling it at a timeout.
@@ -46,10 +49,20 @@ def _run(host: "Host", id: str, plan: str) -> int:
         order.seek(0)
         process = subprocess.Popen(command, stdin=order, start_new_session=True)
     with process:
-        while process.returncode is None:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_LOOK_EVERY_S)
-            if host.state == "stopping":
-                process.kill()
-                raise Requeue
+        try:
+            while process.returncode is None:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(_LOOK_EVERY_S)
+                if host.state == "stopping":
+                    raise Requeue
+                _require(lease)
+        finally:
+            process.kill()
     return process.returncode
+
+
+def _require(lease: str | None) -> None:
+    """A worker that froze has lost the job, and must not take it back from the one that has it."""
+    with suppress(RedisUnavailableError):
+        if lease and not app.store.queues.is_held(lease):
+            raise Stale

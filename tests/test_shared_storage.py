@@ -1,10 +1,12 @@
 """File jobs on an object store, rows that workers read, and jobs that workers drive."""
 
 import io
+import signal
 from contextlib import suppress
 from unittest import mock
 
 import fsspec
+import msgspec
 import pandas as pd
 import psutil
 import pytest
@@ -12,7 +14,9 @@ from harness import DESCRIBES, FILE_MODELS, new_site, until
 from rows import beside, committed, json_lines, numbered, vectors, write_csv
 
 from batchwell import BatchwellError, ConfigError, InputError, StorageError
+from batchwell.celery_ext.app import App
 from batchwell.config.roots import Roots
+from batchwell.files import plan
 
 
 @pytest.fixture(scope="module")
@@ -174,3 +178,37 @@ def test_a_detached_job_outlasts_its_command_its_process_and_its_workers(site):
     site.client.run(input, output, params={"row_s": 0.01}, detach=True)
     until(output.exists)
     assert [row["output"] for row in json_lines(output)] == vectors(1500)
+
+
+def test_a_detached_job_whose_worker_died_just_after_finishing_it_is_done(cluster):
+    input, output = numbered(cluster.folder / "open/late.csv", 5), cluster.folder / "results/l.csv"
+    id = cluster.client.run(input, output, detach=True).id
+    with App("test", cluster.url) as app:
+        reports = app.store.reports
+        until(lambda: reports.get(id).has_ended)
+        written = output.stat().st_mtime_ns
+        reports.publish(msgspec.structs.replace(reports.get(id), state="writing"), "", 60, True)
+        app.send_file_job(id, msgspec.json.encode(plan.make(input, output)).decode())
+        until(lambda: reports.get(id).has_ended)
+        report = reports.get(id)
+    assert (report.state, report.done, output.stat().st_mtime_ns) == ("done", 5, written)
+
+
+def test_a_worker_that_wakes_does_not_take_its_detached_job_back(site):
+    def drivers(worker):
+        with suppress(psutil.Error):
+            return [
+                p for p in psutil.Process(worker.pid).children() if "batchwell.files" in p.cmdline()
+            ]
+
+    site.configure('lease_s = 2\nread_roots = ["."]\nwrite_roots = ["."]' + FILE_MODELS)
+    input, output = numbered(site.folder / "in.csv", 600), site.folder / "out.jsonl"
+    frozen = site.worker("gpu0")
+    site.client.run(input, output, params={"row_s": 0.01}, window=9, detach=True)
+    frozen.send_signal(signal.SIGSTOP)
+    other = site.worker("gpu1")
+    (driver,) = until(lambda: drivers(other))
+    frozen.send_signal(signal.SIGCONT)
+    until(lambda: not driver.is_running())
+    assert [job.state for job in site.client.jobs() if job.output] == ["done"]
+    assert [row["output"] for row in json_lines(output)] == vectors(600)

@@ -2,12 +2,13 @@
 
 import time
 import warnings
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from batchwell.celery_ext.app import App
-from batchwell.errors import BatchwellError, ConfigError, InputError
+from batchwell.errors import BatchwellError, ConfigError, InputError, RedisUnavailableError
 from batchwell.files.plan import STDIN, Plan, first_report
 from batchwell.files.postgres_options import NOT_DETACHED
 from batchwell.results.waiter import Deadline
@@ -43,7 +44,8 @@ def start(app: App, plan: Plan, pydantic_model: Any = None) -> JobReport:
     deadline = Deadline(_WATCH_S)
     while not (report.committed > report.resumed or report.has_ended or deadline.has_passed):
         time.sleep(0.1)
-        report = store.reports.get(report.id) or report
+        with suppress(RedisUnavailableError):  # The job has been accepted, and will go on.
+            report = store.reports.get(report.id) or report
     if report.state == "failed":
         raise BatchwellError(report.error)
     return report

@@ -8,11 +8,12 @@ import pyarrow as pa
 from msgspec.structs import replace
 
 from batchwell.celery_ext.app import App
-from batchwell.errors import InputError, StorageError
+from batchwell.errors import InputError, StorageError, WireError
 from batchwell.files.arrow.tables import DIGEST
 from batchwell.files.checkpoint_sink import CheckpointSink
 from batchwell.files.inflight.workload import TableWorkload, Workload
 from batchwell.files.input.source import ResumableSource
+from batchwell.files.output import manifest
 from batchwell.files.output.background import BackgroundWriter
 from batchwell.files.output.checkpoint import Checkpoint
 from batchwell.files.output.destination import Destination
@@ -31,12 +32,15 @@ class FileSink(CheckpointSink):
         self.enter_context(self._checkpoint)
         self._to, self._writer = to, BackgroundWriter(to, self._checkpoint, reporter.note)
         self._inputs: list[str] = []
+        self._is_detached = source.roots is not None
 
     def open(self) -> bool:
         """Take over from any earlier run. False if that has left nothing to do but `publish`."""
         self._lock()
         self.callback(self._leave_nothing_unless_committed)
         self.callback(self._writer.close)
+        if self._is_detached and self._was_published():
+            return False
         if (found := self.take_over()) and found.state == "written" and self._to.has_arrived():
             return False
         self._to.require_free()
@@ -83,11 +87,21 @@ class FileSink(CheckpointSink):
         self._to.publish(replace(self._manifest, state="complete", version=1))
         self._checkpoint.remove()
 
+    def _was_published(self) -> bool:
+        """Whether the job's last worker had finished it, and was stopped before it could say so."""
+        with suppress(WireError):
+            if (made := manifest.load(self._to.manifest)) and made.job == self._report.id:
+                self._manifest, self._report.model = made, made.model.name
+                self._reporter.count(made.counts)
+                return True
+        return False
+
     def _lock(self) -> None:
         place, lock = self._to.place, self._reporter.lock
         while not ((place.is_local or lock(str(place))) and self._checkpoint.try_lock()):
             # A frozen worker keeps a detached job's lock until it wakes and sees the takeover.
-            if (found := self._checkpoint.load()) is None or found.job != self._report.id:
+            found = self._checkpoint.load()
+            if not (found.job == self._report.id if found else self._is_detached):
                 raise InputError(f"Another job is writing {place}. See `batchwell jobs`.")
             self._reporter.check()
             time.sleep(1)

@@ -276,6 +276,9 @@ class Queues:
         """A lease that has been reclaimed stays lost."""
         self._lua(_RENEW, lease_s, *leases)
 
+    def is_held(self, lease: str) -> bool:
+        return bool(self._lua("return redis.call('HEXISTS', leased, ARGV[1])", lease))
+
     def release(self, lease: str) -> None:
         """The message is done with. Under a lost lease this changes nothing."""
         self._lua("release(ARGV[1])", lease)
