@@ -1,6 +1,7 @@
 """Celery's consumer, fed by the fetchers in place of kombu's own reader."""
 
 import logging
+import warnings
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,9 @@ from worker_config.celery_ext import full_redis
 from worker_config.intake.fetchers import Fetcher
 
 logger = logging.getLogger("batchwell")
+
+# At every lost connection Celery advises cancelling running tasks, but ours keep their leases.
+warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced an optional breaking change")
 
 _EVENTS_EVERY_S = 0.1
 
