@@ -38,17 +38,17 @@ class Faults:
         """The processes that ended though no fault had struck them."""
         # Those that start no Python process cost little, and so come more often.
         self._kinds: dict[str, tuple[int, Callable[[], bool]]] = {
-            "predictor killed": (3, self._kill_predictor),
+            "predictor killed": (4, self._kill_predictor),
             "worker killed": (1, partial(self._end_worker, Child.kill)),
             "worker's host lost": (1, partial(self._end_worker, rig.lose_host)),
             "worker stopped": (1, partial(self._end_worker, Child.terminate)),
-            "worker frozen": (2, self._freeze_worker),
-            "Redis killed": (3, self._kill_redis),
-            "Redis frozen": (2, self._freeze_redis),
-            "connections cut": (3, self._cut_connections),
+            "worker frozen": (4, self._freeze_worker),
+            "Redis killed": (5, self._kill_redis),
+            "Redis frozen": (3, self._freeze_redis),
+            "connections cut": (6, self._cut_connections),
             "gateway killed": (1, self._kill_gateway),
             "file job killed": (1, self._kill_file_job),
-            "chat server away": (1, self._take_chat_away),
+            "chat server away": (2, self._take_chat_away),
             "reload": (1, self._reload),
         }
 
@@ -89,11 +89,11 @@ class Faults:
         self._cures[part] = time.monotonic() + self._dice.uniform(0, most_s), cure
         return True
 
-    def _victim(self) -> Child | None:
-        """A worker that is serving, while at least one other is too."""
+    def _victim(self, others: int = 0) -> Child | None:
+        """A worker that is serving, while so many others are too."""
         sound = [w for w in self._rig.workers.values() if w not in self._struck]
         serving = [w for w in sound if w.pid in self._ready and w.name not in self._cures]
-        return self._dice.choice(serving) if len(serving) > 1 else None
+        return self._dice.choice(serving) if len(serving) > others else None
 
     def _kill_predictor(self) -> bool:
         with suppress(psutil.NoSuchProcess, IndexError):
@@ -104,7 +104,7 @@ class Faults:
         return False
 
     def _end_worker(self, end: Callable[[Child], None]) -> bool:
-        if worker := self._victim():
+        if worker := self._victim(others=1):
             self._struck.add(worker)
             end(worker)
         return bool(worker)

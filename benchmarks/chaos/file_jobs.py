@@ -39,7 +39,7 @@ class FileJobs:
             id = client.run(_input(rows, output), output, "known", {"row_s": _ROW_S}, **options).id
         except (RedisUnavailableError, ConfigError):  # The second is for when no worker is up.
             raise Refused from None
-        ends = time.monotonic() + PATIENCE_S
+        ends, committed = time.monotonic() + PATIENCE_S, 0
         while time.monotonic() < ends:
             time.sleep(0.3)
             with suppress(RedisUnavailableError):
@@ -48,6 +48,8 @@ class FileJobs:
                     return _judge_file(rows, output)
                 if report.state in ("failed", "cancelled"):
                     raise BatchwellError(report.error)
+                if report.committed > committed:
+                    ends, committed = time.monotonic() + PATIENCE_S, report.committed
         raise TimeoutError(id)
 
     def _run(self, rows: Any, output: Path, *flags: str) -> Counter[str]:

@@ -9,8 +9,8 @@ import numpy as np
 from benchmarks.predictors import known_answers
 
 WRONG = ("lost", "duplicated", "misplaced", "hung")
-PATIENCE_S = 120
-"""Work that has no answer after this long has hung."""
+PATIENCE_S = 240
+"""Work that makes no progress for this long has hung."""
 
 
 class Refused(Exception):
