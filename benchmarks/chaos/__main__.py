@@ -55,7 +55,7 @@ def main() -> None:
     ):
         rig.start_gateway(free_port(), files="")
         callers = Callers(rig, given.rest)
-        faults = Faults(rig, chat, callers.file_jobs, dice)
+        faults = Faults(rig, chat, callers, dice)
         with ThreadPoolExecutor(len(callers.works)) as pool:
             calls = [pool.submit(callers.keep_calling, w, dice.random()) for w in callers.works]
             try:
@@ -74,6 +74,7 @@ def main() -> None:
     print(f"{struck.total():,} faults in {time.monotonic() - started:.0f} s: {_listed(struck)}")
     print(f"Answered: {_listed(callers.answered)}")
     print(f"Refused while Redis, the gateway or a model was away: {callers.refused:,}")
+    print(f"Given up after five workers in turn were struck: {callers.given_up}")
     print(f"Longest wait: {callers.longest_s:.1f} s")
     print(f"Processes that ended by themselves: {len(faults.unbidden)}")
     print(f"Of {rows['rows']:,} rows,", ", ".join(f"{word}: {rows[word]}" for word in WRONG))

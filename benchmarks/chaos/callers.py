@@ -19,6 +19,7 @@ from benchmarks.chaos.judging import PATIENCE_S, Refused, compare, judge
 from benchmarks.chaos.over_http import OverHttp
 from benchmarks.predictors import known_pieces
 from benchmarks.rig import CHUNK_ROWS, Rig
+from worker_config.intake.attempt import MAX_LAPSES
 
 _PARAMS = {"row_s": 0.001}
 _MOST_ROWS = 30 * CHUNK_ROWS
@@ -42,6 +43,10 @@ class Callers:
         self.rows: Counter[str] = Counter()
         self.answered: Counter[str] = Counter()
         self.refused, self.longest_s = 0, 0.0
+        self.blows = 0
+        """How often a worker has been killed or frozen so far."""
+        self.given_up = 0
+        """Calls that failed as they should, after five workers in turn were struck."""
         self.file_jobs, http = FileJobs(rig), OverHttp(*rig.gateways)
         self.works = [
             Work("requests", 1, self._batch),
@@ -75,16 +80,20 @@ class Callers:
                 self.stopped.wait(dice.uniform(0, 2) * self._rest_s * work.rests)
 
     def _call(self, work: Work, rows: Any) -> None:
-        started, cause = time.monotonic(), ""
+        started, blows, cause = time.monotonic(), self.blows, ""
         try:
             wrong = +work.call(rows)
         except (BatchwellError, TimeoutError) as error:
             wrong = Counter({"hung" if isinstance(error, TimeoutError) else "lost": len(rows)})
             cause = f"{type(error).__name__}: {error}"
+        blows = self.blows - blows
+        is_given_up = blows >= MAX_LAPSES and "workers in turn died or froze" in cause
         if wrong:
-            print(time.strftime("%X"), work.name, rows[0], dict(wrong), cause, file=sys.stderr)
+            facts = work.name, rows[0], dict(wrong), f"after {blows} blows", cause
+            print(time.strftime("%X"), *facts, file=sys.stderr)
         with self._lock:
-            self.rows.update(wrong, rows=len(rows))
+            self.given_up += is_given_up
+            self.rows.update({} if is_given_up else wrong, rows=len(rows))
             self.answered[work.name] += not wrong
             self.longest_s = max(self.longest_s, time.monotonic() - started)
 

@@ -14,8 +14,8 @@ import psutil
 from batchwell import RedisUnavailableError
 from batchwell.launch.children import Child, is_listening
 from batchwell.system.processes import how_it_ended
+from benchmarks.chaos.callers import Callers
 from benchmarks.chaos.chat_server import ChatServer
-from benchmarks.chaos.file_jobs import FileJobs
 from benchmarks.rig import Rig
 
 LEASE_S = 3
@@ -28,8 +28,8 @@ _LOOK_AHEAD = 8
 class Faults:
     """A fault's method returns whether it struck."""
 
-    def __init__(self, rig: Rig, chat: ChatServer, jobs: FileJobs, dice: random.Random) -> None:
-        self._rig, self._chat, self._jobs, self._dice = rig, chat, jobs, dice
+    def __init__(self, rig: Rig, chat: ChatServer, callers: Callers, dice: random.Random) -> None:
+        self._rig, self._chat, self._callers, self._dice = rig, chat, callers, dice
         self._cures: dict[str, tuple[float, Callable[[], object]]] = {}
         """For each part that is down: when and how to bring it back."""
         self._struck: set[Child] = set()
@@ -63,6 +63,7 @@ class Faults:
                 self._ready = {worker.pid for worker in self._rig.ready()}
             if kind := next((k for k in plan[:_LOOK_AHEAD] if self._kinds[k][1]()), None):
                 plan.remove(kind)
+                self._callers.blows += kind.startswith("worker") and kind != "worker stopped"
                 with self._rig.log.open("a") as log:
                     print(time.strftime("%X"), "FAULT:", kind, file=log)
         return struck
@@ -149,7 +150,7 @@ class Faults:
         return is_up
 
     def _kill_file_job(self) -> bool:
-        if (command := self._jobs.command) is None or command.poll() is not None:
+        if (command := self._callers.file_jobs.command) is None or command.poll() is not None:
             return False
         with suppress(psutil.NoSuchProcess):
             if psutil.Process(command.pid).net_connections():  # It is past its imports.
