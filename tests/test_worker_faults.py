@@ -238,3 +238,11 @@ def test_a_predictor_that_cannot_be_spawned_is_tried_again(site):
     until(lambda: worker.require_running() or "could not be started" in worker.log())
     (site.folder / "full").unlink()
     assert column(site.client.infer([1], timeout=60)) == [1]
+
+
+def test_a_predictor_that_starts_while_celery_reconnects_can_wait_for_work(site):
+    """Celery sets a default timeout just then, which made the predictor's socket non-blocking."""
+    site.write("hasty.py", "import socket, tasks; app = tasks.app; socket.setdefaulttimeout(30)")
+    worker = site.worker(app="hasty")
+    assert column(site.client.infer([1], timeout=60)) == [1]
+    assert "crashed" not in worker.log()

@@ -194,6 +194,8 @@ class Pipe:
     """Any thread may send, and one receives. Large bodies are neither joined nor copied."""
 
     def __init__(self, connection: socket.socket) -> None:
+        # While Celery reconnects, it gives every new socket of its process a timeout.
+        connection.setblocking(True)
         self._socket = connection
         self._sending = threading.Lock()
         self._unsent: list[Buffer] = []
