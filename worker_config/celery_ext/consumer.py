@@ -20,9 +20,6 @@ from worker_config.intake.fetchers import Fetcher
 
 logger = logging.getLogger("batchwell")
 
-# At every lost connection Celery advises cancelling running tasks, but ours keep their leases.
-warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced an optional breaking change")
-
 _EVENTS_EVERY_S = 0.1
 
 
@@ -47,6 +44,8 @@ class Delivery(Message):
 class Consumer(CeleryConsumer):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
+        # At every lost connection Celery advises cancelling running tasks, but ours have leases.
+        warnings.filterwarnings("ignore", r"\s*In Celery 5.1 we introduced an optional breaking")
         self._arrived: deque[Delivery] = deque()
         self._handle: Callable[[Delivery], None] | None = None
 
