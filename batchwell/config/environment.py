@@ -16,6 +16,9 @@ ONLY_KIND = "_BATCHWELL_ONLY_KIND"
 IMPORT_PATH = "_BATCHWELL_IMPORT_PATH"
 """Where the program that started a private cluster finds modules, and so may its predictor."""
 
+PRIVATE = "_BATCHWELL_PRIVATE"
+"""Set for the workers of a private cluster, which ends if one of them does."""
+
 PROFILES = "_BATCHWELL_PROFILES"
 """How `batchwell simulate` tells its workers to be simulated: the profiles, in JSON."""
 

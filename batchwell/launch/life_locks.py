@@ -17,15 +17,19 @@ from typing import IO
 
 from filelock import lock_descriptor
 
+from batchwell.config import environment
 from batchwell.store.store import Store
 
 
 @contextmanager
 def held(store: Store, holder: str) -> Iterator[None]:
     """Lock a file for the worker whose leases name `holder`. It can work without one."""
+    if environment.PRIVATE in os.environ:  # Nobody could take over, and it is to leave no files.
+        yield
+        return
     with ExitStack() as stack:
         with suppress(OSError):
-            path = _folder() / f"{_prefix(store)}{holder}"
+            path = _folder(create=True) / f"{_prefix(store)}{holder}"
             file = stack.enter_context(path.open("x"))
             stack.callback(path.unlink, missing_ok=True)
             lock_descriptor(file.fileno())
@@ -70,9 +74,10 @@ def _prefix(store: Store) -> str:
     return hashlib.sha256(f"{address} {address.prefix}".encode()).hexdigest()[:16] + "-"
 
 
-def _folder() -> Path:
+def _folder(create: bool = False) -> Path:
     folder = Path(tempfile.gettempdir(), f"batchwell.workers.{os.getuid()}")
-    folder.mkdir(0o700, exist_ok=True)
+    if create:
+        folder.mkdir(0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
         raise PermissionError(f"{folder} is another user's.")
     return folder

@@ -40,6 +40,7 @@ class PrivateCluster(LocalCluster):
         # Python skips an entry that is not a str, and takes "" for the current folder.
         folders = [os.fspath(Path(each).absolute()) for each in sys.path if isinstance(each, str)]
         self._commands.variables[environment.IMPORT_PATH] = os.pathsep.join(folders)
+        self._commands.variables[environment.PRIVATE] = "1"
 
     @contextmanager
     def running(self) -> Iterator[Self]:
