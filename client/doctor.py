@@ -11,7 +11,6 @@ from batchwell.celery_ext.app import App
 from batchwell.config import settings
 from batchwell.errors import BatchwellError, RedisUnavailableError
 from batchwell.launch import devices, redis_server
-from batchwell.store import names
 from batchwell.store.server import Server
 from batchwell.system.processor import processor_name
 from client import queue_depths
@@ -121,13 +120,11 @@ def _workers(app: App) -> Iterator[Finding]:
     workers = app.store.cluster().workers
     if not workers:
         yield Finding("warning", "No worker is up. Start one: `celery -A tasks worker -Q gpu0`.")
-    read = {names.USER_TASKS}
+    read = queue_depths.read_by(workers)
     for worker in workers:
         yield Finding("ok", f"{worker.name} is {worker.state} with {', '.join(worker.models)}")
         if (theirs := worker.versions["batchwell"]) != __version__:
             yield Finding("warning", f"{worker.name} runs Batchwell {theirs}, not {__version__}.")
-        read.update([names.FILES] if worker.runs_files else [])
-        read.update(names.worker_queues(worker.queue, worker.models))
     for queue, _, depth, _ in queue_depths.survey(app, workers):
         if depth and queue not in read:
             yield Finding("warning", f"No worker reads {queue}, where {depth:,} messages wait.")

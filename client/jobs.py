@@ -7,20 +7,18 @@ import typer
 
 from batchwell import Client, JobReport
 from batchwell.config import address
-from batchwell.errors import BatchwellError, RedisUnavailableError
+from batchwell.errors import BatchwellError, RedisUnavailableError, UnknownIdError
 from batchwell.files import figures
 from batchwell.launch import private
 from client import progress, terminal
 
 
 def jobs(
-    id: Annotated[str | None, typer.Argument(help="Show only this one.")] = None,
+    id: Annotated[str | None, typer.Argument(help="Show only this one, with its messages.")] = None,
     as_json: terminal.Json = False,
 ) -> None:
     """Show the jobs that are running, and the file jobs that have ended lately."""
-    reports = [report for report in _all_jobs() if id in (None, report.id)]
-    if id and not reports:
-        raise BatchwellError(f"No job has the id {id!r}, or it has expired.")
+    reports = [_one_job(id)] if id else _all_jobs()
     console = terminal.console()
     if as_json:
         terminal.print_json(reports)
@@ -30,25 +28,49 @@ def jobs(
     )
     for report in reports:
         words = (report.id, report.state, report.model or "", report.output or "")
-        rate = figures.rate(report.rows_per_s) if report.output else ""
+        rate = figures.rate(report.rows_per_s)
         numbers = (progress.rows(report), f"{report.failed:,}", rate, progress.time_left(report))
         table.add_row(*map(terminal.printable, words), *numbers)
     console.print(table if reports else "No job is running.")
     for report in reports:
-        notes = report.notes if id else ()
-        for text in filter(None, [figures.tokens(report), report.waiting, *notes, report.error]):
+        for text in _remarks(report):
             console.print(terminal.printable(f"{report.id}: {text}"), soft_wrap=True)
+    if not id and any(report.state == "failed" for report in reports):
+        console.print("`batchwell jobs ID` has the whole message.")
+
+
+def _remarks(report: JobReport) -> list[str]:
+    waiting = report.waiting or ("Waiting for a worker." if report.state == "waiting" else "")
+    reused = f"{report.reused:,} rows were reused." if report.reused else ""
+    causes = [f"{each}." for each in report.cause_counts if str(each) not in (report.error or "")]
+    found = [figures.tokens(report), reused, waiting, *report.notes, report.error, *causes]
+    return list(filter(None, found))
 
 
 def cancel(id: Annotated[str, typer.Argument(help="From `jobs`, the API or Flower.")]) -> None:
     """Stop a request or job, and free its rows. A file job keeps what it has committed."""
-    url = next((url for url, report in _in_private_clusters() if report.id == id), None)
-    with Client(url) as client:
+    with Client(_private_url(id)) as client:
         if not client.cancel(id):
-            states = [report.state for report in client.jobs() if report.id == id]
-            state = states[0] if states else client.job(id).progress().state
+            try:
+                state: str = client.report(id).state
+            except UnknownIdError:  # A result outlives its record.
+                state = client.job(id).progress().state
             raise BatchwellError(f"{id} has ended already: it is {state}.")
     terminal.console().print(f"Cancelled {id}.")
+
+
+def _one_job(id: str) -> JobReport:
+    try:
+        with Client(_private_url(id)) as client:
+            return client.report(id)
+    except RedisUnavailableError:
+        if address.configured_redis_url():
+            raise
+        raise UnknownIdError(f"No job has the id {id!r}, or it has expired.") from None
+
+
+def _private_url(id: str) -> str | None:
+    return next((url for url, report in _in_private_clusters() if report.id == id), None)
 
 
 def _all_jobs() -> list[JobReport]:

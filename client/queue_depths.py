@@ -21,11 +21,20 @@ class QueueDepth(NamedTuple):
 
 def survey(app: App, workers: list[WorkerReport], models: Iterable[str] = ()) -> list[QueueDepth]:
     """The usual queues of these workers and models, and any other in which messages wait."""
+    orders = [record.order for record in app.store.records.unfinished_jobs().values()]
     served = sorted({worker.queue for worker in workers})
-    devices = list(dict.fromkeys(served + _LIKELY_QUEUES))
+    devices = list(dict.fromkeys(served + _LIKELY_QUEUES + [o.queue for o in orders if o.queue]))
     models = sorted({*models, *(model for worker in workers for model in worker.chunk_rows)})
+    usual = {
+        *served,
+        names.INBOX,
+        *map(names.request_queue, models),
+        *map(names.bulk_queue, models),
+    }
+    # Work outlives its workers, which alone tell what models there are.
+    awaited = {order.model for order in orders if order.model} | app.store.registry.former_models()
+    models = sorted({*models, *awaited})
     requests = [names.INBOX, *map(names.request_queue, models)]
-    usual = {*served, *requests, *map(names.bulk_queue, models)}
     apart = [names.request_queue(model, device) for model in models for device in devices]
     bulk = [names.bulk_queue(model, pinned) for model in models for pinned in (None, *devices)]
     backlogged = [*bulk, *map(names.piece_queue, models)]
@@ -42,3 +51,12 @@ def survey(app: App, workers: list[WorkerReport], models: Iterable[str] = ()) ->
         ).items()
         if depth or name in usual
     ]
+
+
+def read_by(workers: list[WorkerReport]) -> set[str]:
+    """The queues that these workers take work from, and the one that is left to users' own."""
+    read = {names.USER_TASKS}
+    for worker in workers:
+        read.update([names.FILES] if worker.runs_files else [])
+        read.update(names.worker_queues(worker.queue, worker.models))
+    return read

@@ -1,5 +1,6 @@
 """`batchwell status`: the workers, their models, and what waits in the queues."""
 
+import time
 from typing import Any
 
 import msgspec
@@ -27,7 +28,8 @@ def collect(app: App) -> dict[str, Any]:
     """What `--json` prints. Its keys are public."""
     workers = sorted(app.store.registry.read(with_simulated=True)[1], key=lambda w: w.simulated)
     queues = queue_depths.survey(app, workers)
-    served = {worker.queue for worker in workers}
+    served, lost = {worker.queue for worker in workers}, app.store.registry.lost()
+    read = queue_depths.read_by([worker for worker in workers if worker.state == "ready"])
     return {
         "redis": str(app.addresses.broker),
         "versions": installed_versions(),
@@ -38,6 +40,16 @@ def collect(app: App) -> dict[str, Any]:
             for worker in workers
         ],
         "queues": {q.name: q.depth for q in queues if q.depth or q.name in served},
+        "lost": [
+            {"name": worker.name, "seen": worker.seen, "models": list(worker.models)}
+            for worker in lost
+        ],
+        "unserved_models": sorted(
+            {name for worker in (*workers, *lost) for name in worker.chunk_rows}.difference(
+                *(worker.models for worker in workers)
+            )
+        ),
+        "unserved_queues": [q.name for q in queues if q.depth and q.name not in read],
     }
 
 
@@ -78,9 +90,22 @@ def show(status: dict[str, Any], console: Console) -> None:
         if table.row_count:
             console.print()
             console.print(table)
+    if trouble := _trouble(status):
+        console.print(terminal.printable("\n" + "\n".join(trouble)), soft_wrap=True)
     for worker in status["workers"]:
         for name, model in worker["models"].items():
             if why := model["waiting"]:
                 console.print(terminal.printable(f"\n{name} on {worker['name']} waits. {why}"))
         for error in worker["reload_errors"].values():
             console.print(terminal.printable(f"\n{worker['name']} did not reload: {error}"))
+
+
+def _trouble(status: dict[str, Any]) -> list[str]:
+    lost = [
+        f"{worker['name']} is lost. Its last report was at "
+        f"{time.strftime('%H:%M:%S', time.localtime(worker['seen']))}."
+        for worker in status["lost"]
+    ]
+    models = [f"No worker serves {name}." for name in status["unserved_models"]]
+    queues = [f"The work in {name} is waiting for a worker." for name in status["unserved_queues"]]
+    return lost + models + queues

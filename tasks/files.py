@@ -36,6 +36,7 @@ def file(id: str, plan: str) -> None:
     if (report := reports.get(id)) and report.state not in _FINAL:
         report.state = "failed"
         report.error = f"Its process on {app.host.name} ended with {how_it_ended(status)}."
+        report.error_summary = report.error
         reports.publish(report, "", app.host.settings.retention_s, takes_over=True)
 
 

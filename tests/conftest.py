@@ -129,6 +129,20 @@ def site(tmp_path):
         yield site
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import expect, sync_playwright
+
+    # Chromium would otherwise call its maker's hosts.
+    quiet = [
+        "--disable-background-networking",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ]
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program("chromium"), args=quiet)
+
+
 @pytest.fixture
 def brief_timing(monkeypatch):
     """For real workers that load a large model for the first time."""

@@ -122,6 +122,17 @@ class Http(requests.Session):
         body = {"inputs": inputs, "model": model, **fields}
         return self.post(path, json=body, headers=headers, stream=stream)
 
+    def send_examples(self, *models):
+        """Send the examples of the API's page, which must all work. Gives each model and path."""
+        sent = []
+        listed = self.get("/pages/docs.json").json()["models"]
+        for model in (each for each in listed if not models or each["name"] in models):
+            for path, body in model["bodies"].items():
+                reply = self.post(path.format(model=model["name"], version=1), json=body)
+                assert reply.ok and "event: error" not in reply.text, (path, body, reply.text)
+                sent.append((model["name"], path))
+        return sent
+
 
 class Site:
     """A working directory, a Redis URL, and the processes started with them."""

@@ -23,14 +23,23 @@ precision = "fp32"
 
 
 @pytest.fixture(scope="module")
-def client(tmp_path_factory):
+def site(tmp_path_factory):
     with gateway_site(tmp_path_factory.mktemp("audio"), MODELS, "--max-body-bytes=99999") as site:
-        yield openai.OpenAI(base_url=f"{site.http.url}/v1", api_key="none")
+        yield site
+
+
+@pytest.fixture(scope="module")
+def client(site):
+    return openai.OpenAI(base_url=f"{site.http.url}/v1", api_key="none")
 
 
 @pytest.fixture
 def transcribe(client):
     return partial(client.audio.transcriptions.create, file=("call.opus", CALL), model="whisper")
+
+
+def test_the_api_pages_example_works(site):
+    assert ("whisper", "/v1/infer") in site.http.send_examples("whisper")
 
 
 def test_each_format_has_the_words(transcribe):

@@ -102,6 +102,11 @@ def texts(*rows):
     return np.array(rows, object)
 
 
+def test_the_api_pages_examples_work_for_the_kinds(site):
+    sent = site.http.send_examples("minilm", "ranks", "exported")
+    assert {("minilm", "/v1/embeddings"), ("ranks", "/v2/rerank")} < set(sent)
+
+
 def test_health_and_metadata(triton):
     client = triton.client
     assert client.is_server_live() and client.is_server_ready()

@@ -401,3 +401,7 @@ def test_schemathesis_finds_no_5xx_and_no_reply_that_the_document_rules_out(site
         timeout=400,
     )
     assert done.returncode == 0, done.stdout
+
+
+def test_the_api_pages_examples_work_for_a_chat_model(site):
+    assert ("llm", "/v1/chat/completions") in site.http.send_examples("llm")

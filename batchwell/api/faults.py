@@ -13,6 +13,11 @@ class Fault(msgspec.Struct):
     param: str | None = None
     line: int | None = None
 
+    @property
+    def summary(self) -> str:
+        """For a list of everybody's batches, as the message may quote the line."""
+        return f"{self.code} on line {self.line:,}." if self.line else f"{self.code}."
+
     def __str__(self) -> str:
         return f"Line {self.line:,}: {self.message}" if self.line else self.message
 

@@ -42,6 +42,7 @@ class BatchReporter(Reporter):
     def adopt(self, batch: BatchRecord) -> None:
         report, self.batch = self.report, batch
         report.input, report.model = batch.input_file_id, batch.model
+        report.started = float(batch.created_at)
         report.total, report.failed = batch.total or None, batch.failed
         report.done = report.committed = batch.completed + batch.failed
         report.output = batch.output_file.id if batch.output_file else batch.id
@@ -103,3 +104,4 @@ class BatchReporter(Reporter):
         report.state = _JOB_STATES.get(batch.status, "failed")
         expiry = "The batch has expired." if batch.status == "expired" else None
         report.error = str(batch.errors[0]) if batch.errors else expiry
+        report.error_summary = batch.errors[0].summary if batch.errors else expiry

@@ -54,6 +54,11 @@ class Graph(NamedTuple):
     def models(self) -> list[str]:
         return sorted({step.model for step in self.steps.values() if step.model})
 
+    @property
+    def first_model(self) -> str | None:
+        """The first that is given the caller's batch as it is."""
+        return next((step.model for step in self.steps.values() if step.input == INPUT), None)
+
 
 def named(inputs: str | list[str] | dict[str, str]) -> dict[str, str]:
     """A step's inputs, by the names that they will have as columns."""

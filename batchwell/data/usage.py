@@ -41,3 +41,6 @@ class Usage(msgspec.Struct, kw_only=True):
     """By lane: from the sending of a request or chunk to its first micro-batch."""
     held_rows: dict[str, int]
     """By lane: taken off the queues, and not yet answered."""
+    answered: int = 0
+    answered_s: float = 0.0
+    """The requests that have had their outputs, and the sum of their times since their sending."""

@@ -8,7 +8,9 @@ from operator import attrgetter
 import msgspec
 import pyarrow as pa
 
+from batchwell.data import cause_counts
 from batchwell.data.answer_schemas import quoted
+from batchwell.data.cause_counts import CauseCount
 from batchwell.errors import BatchwellError
 from batchwell.files.arrow.tables import ERROR
 
@@ -64,6 +66,7 @@ class Causes:
     def __init__(self, earlier: Iterable[RowFailure] = ()) -> None:
         self._by_key: dict[Hashable, Cause] = {}
         self._by_first_row: dict[int | None, Cause] = {}
+        self._by_type: dict[str, tuple[int, int]] = {}
         for failure in earlier:
             self._count(failure)
 
@@ -86,6 +89,9 @@ class Causes:
         self._count(failure)
         return msgspec.json.encode(failure) + b"\n"
 
+    def counts(self) -> list[CauseCount]:
+        return cause_counts.merged(CauseCount(name, *each) for name, each in self._by_type.items())
+
     def commonest(self) -> Cause:
         return max(self._by_key.values(), key=attrgetter("rows"))
 
@@ -93,7 +99,9 @@ class Causes:
         return f"The {'commonest ' * (len(self._by_key) > 1)}cause {self.commonest()}"
 
     def _count(self, failure: RowFailure) -> Cause:
-        key = _key(failure)
+        key, name = _key(failure), failure.cause_type or failure.error
+        rows, first_row = self._by_type.get(name, (0, failure.row))
+        self._by_type[name] = rows + 1, min(first_row, failure.row)
         if not (cause := self._by_first_row.get(failure.same_as) or self._by_key.get(key)):
             cause = Cause(failure)
             if len(self._by_key) < _MOST_CAUSES:

@@ -32,7 +32,7 @@ def start(app: App, plan: Plan, pydantic_model: Any = None) -> JobReport:
             stacklevel=3,
         )
     store, report = app.store, first_report(plan)
-    report.state = "queued"
+    report.state, report.detached = "queued", True
     cluster = store.cluster()
     if not any(worker.runs_files for worker in cluster.workers):
         raise ConfigError(

@@ -21,6 +21,7 @@ from batchwell.files.output.manifest import Counts
 from batchwell.files.output.sink import Sink
 from batchwell.files.plan import Plan
 from batchwell.files.reporter import Reporter
+from batchwell.store.reports import spent_budget
 
 OnCommit = Callable[[Outcome], object] | None
 
@@ -52,6 +53,7 @@ class Driver:
                     self._schema = workload.schema
                 failed_before = sink.tables() if sink.counts.failed else ()
                 self.causes = causes.Causes(causes.failures(failed_before))
+                self._report.cause_counts = self.causes.counts()
                 workload.skip(sink.counts, self._schema, check)
                 pacing = Pacing(model.name, self._plan.window, workload.step_bytes)
                 if workload.rows_in_memory is not None:
@@ -101,6 +103,7 @@ class Driver:
 
     def _commit(self, done: Outcome) -> None:
         counts = self._sink.counts + done.counts
+        self._report.cause_counts = self.causes.counts()
         self._require_error_budget(counts, [done.table])
         schema = tables.common_schema([self._schema, tables.schema_of(done.table)])
         if schema != self._schema:
@@ -121,6 +124,9 @@ class Driver:
         if self._budget.is_spent(counts.failed, tried, is_end=not uncommitted):
             advice = self._sink.give_up(uncommitted)
             self._reporter.count(self._sink.counts)
+            # The sink has dropped the last failures, to try them again. They did fail.
+            self._report.failed, commonest = counts.failed, self.causes.counts()[0]
+            self._report.error_summary = spent_budget(counts.failed, tried, commonest)
             error = ErrorBudgetError(
                 f"{counts.failed:,} of {tried:,} rows have failed, and --max-errors is "
                 f"{self._budget}. {advice} {self.causes}"

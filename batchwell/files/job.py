@@ -49,7 +49,8 @@ def run(
     pydantic_model: Any = None,
 ) -> JobReport:
     """`workers` is entered once the input and the output have been checked."""
-    with Reporter(app.store, first_report(plan, id), on_progress) as reporter, ExitStack() as stack:
+    first = replace(first_report(plan, id), detached=access is not None)
+    with Reporter(app.store, first, on_progress) as reporter, ExitStack() as stack:
 
         def transcribes() -> bool:
             nonlocal workers

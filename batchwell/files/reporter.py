@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from msgspec.structs import replace
 
+from batchwell.data import cause_counts
 from batchwell.errors import CancelledError, RedisUnavailableError
 from batchwell.files.output.manifest import Counts
 from batchwell.results.waiter import Deadline
@@ -38,6 +39,7 @@ class Reporter:
         self._thread = Periodic("report progress", self._report_progress, _EVERY_S)
 
     def __enter__(self) -> "Reporter":
+        self.report.started = self.report.started or self._store.now()
         self._publish(takes_over=True)
         self._thread.start()
         return self
@@ -49,6 +51,7 @@ class Reporter:
         report = self.report
         report.done, report.waiting = report.committed, None
         self._end(error)
+        report.ended = self._store.now() if report.has_ended else None
         self._update_rate()
         report.rows_per_s = (report.done - report.resumed) / (report.seconds or float("inf"))
         self._update_token_rate()
@@ -105,6 +108,7 @@ class Reporter:
         elif isinstance(error, Exception):
             report.state = "cancelled" if isinstance(error, CancelledError) else "failed"
             report.error = str(error)
+            report.error_summary = report.error_summary or cause_counts.summary(error)
         else:
             report.state = "interrupted"
 

@@ -74,6 +74,11 @@ class Cluster:
         there = (worker for worker in self.workers if queue in (None, worker.queue))
         return [worker.models[model] for worker in there if worker.serves(model)]
 
+    def can_run(self, model: str | None, queue: str | None = None) -> bool:
+        """Whether a worker is ready for the model, and for each of its steps."""
+        model = model or self._default_model(queue) or ""
+        return bool(self.serving(model, queue)) and all(map(self.can_run, self.steps(model)))
+
     def replicas(self, model: str, queue: str | None = None) -> int:
         """How many serve the model, and at least 1. A pipeline has one on each worker."""
         return sum(served.replicas or 1 for served in self.serving(model, queue)) or 1

@@ -212,6 +212,14 @@ end
 return more
 """
 
+_FILLED = """
+local filled = {}
+for _, queue in ipairs(ARGV) do
+    if length_of(queue) > 0 then table.insert(filled, queue) end
+end
+return filled
+"""
+
 _OLDEST = f"""
 local oldest = now()
 for i = 2, #ARGV do
@@ -327,7 +335,8 @@ class Queues:
     def depths(self, queues: Iterable[str], bulk: Iterable[str]) -> dict[str, int]:
         """The messages that wait in each queue. Those in `bulk` may have backlogs."""
         bulk = list(bulk)
-        depths = self.lengths([*queues, *bulk])
+        depths = dict.fromkeys([*queues, *bulk], 0)
+        depths |= self.lengths(queue.decode() for queue in self._lua(_FILLED, *depths))
         for queue in filter(depths.get, bulk):
             depths[queue] += sum(self._lua(_BACKLOGGED, name) for name in _lists([queue]))
         return depths

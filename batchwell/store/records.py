@@ -13,6 +13,7 @@ batchwell:record:<id>    hash    expires after the retention time, counted from 
     gatherer     text    the delivery tag of the one gather message that counts
     waiter       text    the channel of a sender that waits, to notify of the key in `result`
     pin:<model>, streamed, streamed:<row>, digest    see `pins` and `streams`
+    opened, closed, pace, causes    see `job_figures`
 batchwell:jobs           set     the ids of jobs that have not ended; expires with the newest
 
 A worker's write names its lease, and is refused once that is lost.
@@ -36,7 +37,8 @@ from batchwell.data.formats import Format
 from batchwell.data.wire import Parcel, Reference
 from batchwell.data.work import WorkKind
 from batchwell.errors import BatchwellError, WireError
-from batchwell.store import notifications, queues
+from batchwell.store import job_figures, notifications, queues
+from batchwell.store.job_figures import Figures
 from batchwell.store.server import Server
 from batchwell.timings import Timings
 
@@ -82,6 +84,7 @@ local function holds(lease)
     return lease == '' or (is_current and redis.call('ZSCORE', leases, lease))
 end
 """
+    + job_figures.LUA
 )
 
 # A record is replaced only by the worker that plans it, and only until that has queued the work.
@@ -100,7 +103,7 @@ redis.call('EXPIRE', record, ttl)
 if last then release(last) end
 if is_job then
     redis.call('HDEL', record, 'sent')
-    set('spare_list', list, 'spare', message)
+    set('spare_list', list, 'spare', message, 'opened', moment(0))
     hold_spare(seconds)
     redis.call('SADD', jobs, ARGV[1])
     redis.call('EXPIRE', jobs, ttl)
@@ -132,7 +135,9 @@ if not get('label') or get('end') or not holds(lease) then return false end
 even_if_full()
 redis.call('HSET', record, field, receipt)
 redis.call('EXPIRE', record, ARGV[7])
-if redis.call('HINCRBY', record, 'done', rows) == tonumber(all_rows) then hold_spare(ARGV[8]) end
+local done = redis.call('HINCRBY', record, 'done', rows)
+if done == tonumber(all_rows) then hold_spare(ARGV[8]) end
+count_chunk(done, rows, ARGV[9], ARGV[10])
 return true
 """
 
@@ -146,7 +151,7 @@ if not get('end') then
     set('end', outcome)
     if ARGV[5] then set('timings', ARGV[5]) end
     redis.call('EXPIRE', record, ttl)
-    redis.call('SREM', jobs, ARGV[1])
+    if redis.call('SREM', jobs, ARGV[1]) == 1 then note_end(ARGV[1], get('order'), ttl) end
     give_back(get('label') .. ':later')
     redis.call('UNLINK', key(BACKLOG .. get('label')))
     queue_spare()
@@ -196,6 +201,7 @@ if get('end') and not get('spare') then  -- A request that has ended holds nothi
 end
 redis.call('UNLINK', stream)
 redis.call('SREM', jobs, ARGV[1])
+redis.call('ZREM', ended_jobs, ARGV[1])
 if not order then return {result, false} end
 release(spare())
 -- Let the messages run, so that later steps of a user's chain are told of the loss.
@@ -349,22 +355,42 @@ class Records:
         return found and _TIMINGS.load(found)
 
     def unfinished_jobs(self) -> dict[str, Record]:
+        return {id: record for id, (record, _) in self.listed_jobs().items()}
+
+    def listed_jobs(self, with_ended: bool = False) -> dict[str, tuple[Record, Figures]]:
+        """The jobs, sections and queries that have not ended, and if asked the last jobs to end."""
         index = self._server.key("batchwell:jobs")
-        ids: Any = self._server.smembers(index)
-        found = {}
-        for id in sorted(id.decode() for id in ids):
-            with suppress(WireError):  # One job of a later release must not hide the others.
-                found[id] = self.get(id)
-        if expired := [id for id, record in found.items() if record is None]:
+        running, ended = self._server.in_one_trip(
+            ("SMEMBERS", index), ("ZRANGE", self._server.key(job_figures.ENDED), 0, -1)
+        )
+        found = self.with_figures(sorted(id.decode() for id in [*running, *ended * with_ended]))
+        if expired := [id for id, each in found.items() if each is None]:
             self._server.srem(index, *expired)
-        return {id: record for id, record in found.items() if record}
+        return {id: each for id, each in found.items() if each}
+
+    def with_figures(self, ids: list[str]) -> dict[str, tuple[Record, Figures] | None]:
+        """None for one that has expired. One of a later release is left out, and hides no other."""
+        own, found = len(queues.RECORD_FIELDS), dict[str, tuple[Record, Figures] | None]()
+        reads = (("HMGET", self._key(id), *queues.RECORD_FIELDS, *job_figures.FIELDS) for id in ids)
+        for id, fields in zip(ids, self._server.in_one_trip(*reads), strict=True):
+            with suppress(WireError):
+                record = Record.of(fields[:own])
+                found[id] = (record, Figures.of(fields[own:])) if record else None
+        return found
 
     def add_receipt(
         self, id: str, order: Order, chunk: int, receipt: Receipt, lease: str, terms: Terms
     ) -> bool:
         """False if the job has ended, the lease is lost, or the chunk has another receipt."""
         encoded = (f"chunk:{chunk}", msgspec.json.encode(receipt), receipt.rows, order.rows)
-        return bool(self._lua(_ADD_RECEIPT, id, lease, *encoded, terms.retention_s, terms.lease_s))
+        took_s = receipt.timings.total_s - receipt.timings.queued_s if receipt.timings else 0
+        rest = (
+            terms.retention_s,
+            terms.lease_s,
+            took_s,
+            job_figures.encoded_causes(receipt.errors),
+        )
+        return bool(self._lua(_ADD_RECEIPT, id, lease, *encoded, *rest))
 
     def receipts(self, id: str, chunks: Iterable[int]) -> list[Receipt | None]:
         fields = [f"chunk:{chunk}" for chunk in chunks]

@@ -1,9 +1,14 @@
 """What each worker serves and how busy it is, as the workers themselves report it.
 
 batchwell:workers    hash    node name -> JSON `WorkerReport`
-    A report counts for LIVE_S by Redis's clock. The hash expires soon after the last worker goes.
+    A report counts for LIVE_S by Redis's clock. A worker that stops withdraws it, so one
+    that is older is of a lost worker. The hash expires LOST_S after the last report.
+batchwell:lost       hash    the reports that are a minute old, moved to where no caller reads them
+batchwell:models     set     the models of workers that have gone, for which work may still wait
+    Expires after the retention time.
 batchwell:simulated  hash    the same for simulated workers, where no ordinary caller looks
-batchwell:examples   hash    a model's name -> its example, as an encoded batch. Expires likewise
+batchwell:examples   hash    a model's name -> its example, as an encoded batch
+    Expires soon after the last worker goes.
 batchwell:reload     hash    a model's name, or "" for all -> when its reload was asked for
     Expires within an hour.
 """
@@ -26,6 +31,8 @@ from batchwell.store.server import Server
 
 VERSION = 1
 LIVE_S = 6.0
+LOST_S = 3600
+"""How long a lost worker is shown, unless it comes back."""
 
 WorkerState = Literal["loading", "ready", "stopping"]
 
@@ -35,7 +42,22 @@ _PUBLISH = f"""
 even_if_full()
 local report = string.gsub(ARGV[2], '"seen":[^,]*', string.format('"seen":%.6f', now()), 1)
 redis.call('HSET', ARGV[3], ARGV[1], report)
-redis.call('EXPIRE', ARGV[3], {_FORGET_S})
+redis.call('EXPIRE', ARGV[3], {LOST_S})
+"""
+
+_WITHDRAW = """
+redis.call('HDEL', key('batchwell:lost'), ARGV[1])
+redis.call('HDEL', key('batchwell:workers'), ARGV[1])
+redis.call('SADD', key('batchwell:models'), unpack(ARGV, 3))
+redis.call('EXPIRE', key('batchwell:models'), ARGV[2])
+"""
+
+_SET_ASIDE = f"""
+local report = table.remove(ARGV)
+if redis.call('HGET', key('batchwell:workers'), ARGV[1]) ~= report then return end  -- It is back.
+{_WITHDRAW}
+redis.call('HSET', key('batchwell:lost'), ARGV[1], report)
+redis.call('EXPIRE', key('batchwell:lost'), {LOST_S})
 """
 
 # The report is made too old to count, which callers of every release understand.
@@ -108,6 +130,8 @@ class ServedModel(msgspec.Struct, kw_only=True):
     """A sentence on why its rows cannot go on just now, such as that its server is away."""
     sampling: dict[str, Any] | None = None
     """Those of its options that say whether it samples. None if the worker does not tell."""
+    first_step: str | None = None
+    """The model to which a pipeline gives its own rows."""
 
 
 class Memory(msgspec.Struct):
@@ -181,7 +205,10 @@ class Registry:
         return self._server.hget(self._server.key("batchwell:examples"), model)
 
     def withdraw(self, report: WorkerReport) -> None:
-        self._server.hdel(self._key(report.simulated), report.name)
+        if report.simulated or not report.models:
+            self._server.hdel(self._key(report.simulated), report.name)
+        else:
+            self._lua(_WITHDRAW, report.name, report.terms.retention_s, *report.models)
 
     def mark_lost(self, holder: str) -> None:
         """This run of a worker has died. Its report stays, but no longer counts as live."""
@@ -205,10 +232,40 @@ class Registry:
                 if now - report.seen <= LIVE_S:
                     live.append(report)
                 elif now - report.seen > _FORGET_S:
-                    self.withdraw(report)
+                    self._set_aside(report, encoded)
         if not live and self._server.has_moved():  # The reports on an old primary go stale.
             return self.read(with_simulated)
         return now, sorted(live, key=lambda report: (not report.simulated, report.name))
+
+    def lost(self) -> list[WorkerReport]:
+        """The last reports of the workers that fell silent without being asked to stop."""
+        aside = self._server.key("batchwell:lost")
+        clock, *hashes = self._server.in_one_trip(
+            ("TIME",), ("HVALS", aside), ("HVALS", self._key(False))
+        )
+        now, last = clock[0] + clock[1] / 1e6, dict[str, WorkerReport]()
+        for encoded in chain(*hashes):  # The report of one that has come back replaces its old one.
+            with suppress(WireError):
+                report = _FORMAT.load(encoded)
+                last[report.name] = report
+        if expired := [name for name, report in last.items() if now - report.seen > LOST_S]:
+            self._server.hdel(aside, *expired)
+        return [
+            report
+            for _, report in sorted(last.items())
+            if LIVE_S < now - report.seen <= LOST_S and report.state != "stopping"
+        ]
+
+    def former_models(self) -> set[str]:
+        """The models of the workers that have stopped, or have been lost."""
+        found: Any = self._server.smembers(self._server.key("batchwell:models"))
+        return {name.decode() for name in found}.union(*(each.models for each in self.lost()))
+
+    def _set_aside(self, report: WorkerReport, encoded: bytes) -> None:
+        if report.simulated or not report.models:
+            self.withdraw(report)
+        else:
+            self._lua(_SET_ASIDE, report.name, report.terms.retention_s, *report.models, encoded)
 
     def _key(self, is_simulated: bool) -> str:
         return self._server.key("batchwell:simulated" if is_simulated else "batchwell:workers")

@@ -12,11 +12,15 @@ batchwell:writer:<output>  text    the driver of a batch, or of a job that write
 batchwell:files            set     the ids of file jobs; expires with the newest
 """
 
+import builtins
+import re
 from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
+from batchwell.data.cause_counts import CauseCount
 from batchwell.data.formats import Format
 from batchwell.errors import WireError
 from batchwell.store.server import Server
@@ -103,13 +107,58 @@ class JobReport(msgspec.Struct, kw_only=True):
     """The committed rows whose output was an earlier run's, or an equal row's."""
     causes: str | None = None
     """Where the failed rows' causes are kept, if that is not the error file beside the output."""
+    cause_counts: list[CauseCount] = []
+    """The failed rows by the type of their cause, the commonest first."""
+    error_summary: str | None = None
+    """What `error` says, in words that cannot quote a row."""
+    started: float | None = None
+    ended: float | None = None
+    """Both are in seconds since 1970, by Redis's clock."""
+    cancelling: bool = False
+    """Whether it has been asked to stop, and has yet to."""
+    detached: bool = False
+    """Whether a worker runs it, so that another takes it up if that one goes."""
 
     @property
     def has_ended(self) -> bool:
         return self.state not in ("queued", *_LIVE_STATES)
 
+    def for_anyone(self) -> "JobReport":
+        """Without its messages and notes, as any of them may quote a row."""
+        why = "It was cancelled." if self.state == "cancelled" else self.error_summary
+        return replace(
+            self,
+            error=self.error and (why or "It failed."),
+            notes=[],
+            waiting=self.waiting and own_words(self.waiting),
+        )
 
-_FORMAT = Format("file job's report", VERSION, JobReport)
+
+def own_words(waiting: str) -> str:
+    """The first sentence of a reason to wait. The rest may be a server's, and quote a prompt."""
+    return waiting.partition(". ")[0].rstrip(".") + "."
+
+
+def spent_budget(failed: int, tried: int, commonest: object = None) -> str:
+    """The `error_summary` of a job that too many failed rows have stopped."""
+    return f"{failed:,} of {tried:,} rows have failed." + (f" {commonest}." if commonest else "")
+
+
+def _with_summary(fields: dict[str, Any]) -> dict[str, Any]:
+    """Release 0.1 stores only a message. Numbers and built-in names are safe to take from it."""
+    error = fields.get("error")
+    if fields.get("error_summary") or not isinstance(error, str):
+        return fields
+    if not (counts := re.match(r"(\d[\d,]*) of (\d[\d,]*) rows have failed", error)):
+        return fields
+    failed, tried = (int(number.replace(",", "")) for number in counts.groups())
+    first = re.search(r"\. Row (\d+): (?:Model '[^']*' failed: (\w+Error):)?", error)
+    name = first[2] if first and hasattr(builtins, first[2] or "") else "An error"
+    summary = spent_budget(failed, tried, first and f"{name} on row {first[1]}")
+    return fields | {"failed": failed, "error_summary": summary}
+
+
+_FORMAT = Format("file job's report", VERSION, JobReport, _with_summary)
 
 
 class Reports:
@@ -128,25 +177,16 @@ class Reports:
         self._lua(_ASK_TO_STOP, id)
 
     def get(self, id: str) -> JobReport | None:
-        clock, (encoded, seen, cancel) = self._server.in_one_trip(
-            ("TIME",), ("HMGET", self._key("file", id), "report", "seen", "cancel")
-        )
-        if encoded is None:
-            return None
-        report = _FORMAT.load(encoded)
-        if report.state in _LIVE_STATES and clock[0] - float(seen) > LIVE_S:
-            report.state, report.done, report.rows_per_s = "interrupted", report.committed, 0.0
-            report.tokens_per_s, report.waiting = 0.0, None
-        if cancel and report.state in ("queued", "interrupted"):
-            report.state = "cancelled"
-        return report
+        clock, fields = self._server.in_one_trip(("TIME",), self._reading(id))
+        return _as_it_stands(clock[0], *fields)
 
     def all(self) -> list[JobReport]:
         index = self._server.key("batchwell:files")
-        found = {}
-        for id in self._members(index):
+        ids, found = self._members(index), {}
+        clock, *stored = self._server.in_one_trip(("TIME",), *map(self._reading, ids))
+        for id, fields in zip(ids, stored, strict=True):
             with suppress(WireError):  # One job of a later release must not hide the others.
-                found[id] = self.get(id)
+                found[id] = _as_it_stands(clock[0], *fields)
         if expired := [id for id, report in found.items() if report is None]:
             self._server.srem(index, *expired)
         return list(filter(None, found.values()))
@@ -165,9 +205,27 @@ class Reports:
     def remove_section(self, id: str, section: str) -> None:
         self._server.srem(self._key("sections", id), section)
 
+    def _reading(self, id: str) -> tuple[str, ...]:
+        return "HMGET", self._key("file", id), "report", "seen", "cancel"
+
     def _members(self, key: str) -> list[str]:
         found: Any = self._server.smembers(key)
         return sorted(member.decode() for member in found)
 
     def _key(self, kind: str, id: str) -> str:
         return self._server.key(f"batchwell:{kind}:{id}")
+
+
+def _as_it_stands(now: float, encoded: bytes | None, seen: Any, cancel: Any) -> JobReport | None:
+    if encoded is None:
+        return None
+    report = _FORMAT.load(encoded)
+    if report.state in _LIVE_STATES and now - float(seen) > LIVE_S:
+        report.state, report.done, report.rows_per_s = "interrupted", report.committed, 0.0
+        report.tokens_per_s, report.waiting = 0.0, None
+    if cancel and report.state in ("queued", "interrupted"):
+        report.state = "cancelled"
+    if report.has_ended:
+        report.ended = report.ended or float(seen)
+    report.cancelling = bool(cancel) and not report.has_ended
+    return report

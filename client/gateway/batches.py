@@ -177,10 +177,16 @@ def _cancel(batches: Batches, id: str) -> BatchRecord:
 
 def _page(batches: Batches, asked: BatchQuery) -> Page[Batch]:
     def read(ids: list[str]) -> list[Batch]:
-        return list(map(_shown, records.read_each(batches.get, ids).values()))
+        return list(map(_listed, records.read_each(batches.get, ids).values()))
 
     ids = paging.following(batches.ids(), asked.after, BATCH_PREFIX, is_newest_first=True)
     return paging.page(ids, asked.limit, read)
+
+
+def _listed(batch: BatchRecord) -> Batch:
+    """A list has everybody's batches, and a fault's message or field may quote a line."""
+    errors = [Fault(each.code, each.summary, line=each.line) for each in batch.errors]
+    return _shown(msgspec.structs.replace(batch, errors=errors))
 
 
 def _shown(batch: BatchRecord) -> Batch:

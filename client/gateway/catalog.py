@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from collections import deque
 from typing import NamedTuple
 
 from batchwell.api.refusals import Refusal
@@ -11,8 +10,6 @@ from batchwell.errors import BatchwellError
 from batchwell.store.cluster import Cluster
 from batchwell.store.registry import Registry, ServedModel
 
-SAMPLE_EVERY_S = 2
-_SAMPLES = 300
 # A worker's report lapses for a moment when Redis restarts.
 _GONE_S = 3.0
 
@@ -34,9 +31,6 @@ class Catalog:
         self.redis_error: str | None = None
         self.last_seen: dict[str, float] = {}
         """When each model last had a worker, even one that was loading or stopping."""
-        self.history: deque[dict[str, float]] = deque(maxlen=_SAMPLES)
-        """Samples of each model's rows a second, for the status page's chart."""
-        self._sampled = 0.0
         self._refreshing: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
@@ -88,11 +82,5 @@ class Catalog:
             self.cluster, self.redis_error = Cluster(workers), None
         except BatchwellError as error:
             self.cluster, self.redis_error = Cluster([]), str(error)
-        now, rates = time.monotonic(), dict.fromkeys(self.cluster.chunk_rows, 0.0)
         for worker in self.cluster.workers:
-            for name, served in worker.models.items():
-                self.last_seen[name] = now
-                rates[name] = rates.get(name, 0) + served.rows_per_s
-        if now // SAMPLE_EVERY_S > self._sampled:
-            self._sampled = now // SAMPLE_EVERY_S
-            self.history.append({name: round(rate, 1) for name, rate in rates.items()})
+            self.last_seen.update(dict.fromkeys(worker.models, time.monotonic()))

@@ -20,6 +20,7 @@ from batchwell.results.waiter import Deadline
 from batchwell.submit import streams
 from client.gateway.access import Access
 from client.gateway.batch_service import BatchService
+from client.gateway.board import Board
 from client.gateway.catalog import Catalog, LiveModel
 from client.gateway.options import Options
 
@@ -45,6 +46,7 @@ class Gateway:
         self.options, self.access, self.client, self.app = options, access, client, app
         self.batch_service = batch_service
         self.catalog = Catalog(app.store.registry)
+        self.board = Board(app, self.catalog)
         self.in_flight: set[RequestContext] = set()
         self.held_bytes = 0
         self.inflating = asyncio.Lock()

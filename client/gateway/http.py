@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from batchwell.api.refusals import Error, Refusal, wrong
 from client.gateway import bodies, replies
+from client.gateway.access import is_from_our_page
 from client.gateway.gateway import Gateway, RequestContext
 from client.gateway.replies import Reply
 from client.gateway.routes import Call, Route
@@ -20,9 +21,17 @@ _SLICE_BYTES = 2**20
 _ERROR_REPLY_S = 2.0
 _COMMON_HEADERS = {
     "cache-control": "no-store",
-    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "content-security-policy": (
+        "default-src 'self'; img-src data:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
+    ),
     "x-content-type-options": "nosniff",
 }
+# What a browser shows if its prompt for the password is dismissed.
+_ASK_AGAIN = b"""<!doctype html><html lang="en"><title>Batchwell needs a key</title>
+<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">
+<p>This gateway needs a key. Give it as the password, with any user name. <a href="">Try again</a>
+"""
 
 
 class OipError(msgspec.Struct):
@@ -64,7 +73,8 @@ class _Endpoint:
         headers, access = request.headers, self._gateway.access
         if not (route and route.is_open):
             access.refuse_other_sites(headers)
-            access.require_key(headers.get("authorization", ""), request.method == "GET")
+            may_act = bool(route and route.is_for_page) and is_from_our_page(headers)
+            access.require_key(headers.get("authorization", ""), request.method == "GET" or may_act)
         if not self._methods:
             raise Refusal(404, "There is no such route. /docs lists them.")
         if route is None:
@@ -118,12 +128,15 @@ class _ResponseWriter:
     async def refuse(self, refusal: Refusal, request: Request) -> None:
         """Send the error. Once a reply has begun, only an event stream can still carry one."""
         error = _error(refusal, request.scope["path"])
+        reply = replies.of(error, refusal.status, refusal.headers)
         if refusal.status == 401:
             is_page = "text/html" in request.headers.get("accept", "")
             scheme = "Basic" if is_page else "Bearer"
             refusal.headers["www-authenticate"] = f'{scheme} realm="Batchwell"'
+            if is_page and request.method == "GET":
+                reply = reply._replace(body=_ASK_AGAIN, content_type="text/html; charset=utf-8")
         if not self._begun:
-            await self.reply(replies.of(error, refusal.status, refusal.headers))
+            await self.reply(reply)
         elif self._begun.content_type == replies.EVENTS:
             await self._write(replies.event("error", error), is_last=True)
 

@@ -12,6 +12,8 @@ import batchwell
 from batchwell import BatchwellError, Client, JobReport, UnknownIdError
 from batchwell.api.refusals import Refusal
 from batchwell.data import batches
+from batchwell.results.waiter import Deadline
+from batchwell.store import reports
 from client.gateway import plain, replies
 from client.gateway.gateway import STOPPING
 from client.gateway.replies import EVENTS, Reply
@@ -48,9 +50,12 @@ async def submit_job(call: Call) -> Reply:
 
 @routes.add("GET", "/v1/jobs", gives=JobList)
 async def list_jobs(call: Call) -> Reply:
-    """List the running jobs that have several chunks, and recent file jobs."""
-    reports = await asyncio.to_thread(call.gateway.client.jobs)
-    return replies.of(JobList(list(map(_of_report, reports))))
+    """List the running jobs that have several chunks, and recent file jobs.
+
+    They are everybody's, so an `error` here has only its cause's type and the row's number.
+    """
+    found = await asyncio.to_thread(call.gateway.client.jobs)
+    return replies.of(JobList(list(map(_of_report, found))))
 
 
 @routes.add("GET", "/v1/jobs/{id}", gives=Job)
@@ -88,12 +93,17 @@ async def fetch_job(call: Call) -> Reply:
     return await plain.with_outputs(await job.aget(), await asyncio.to_thread(job.timings))
 
 
-@routes.add("POST", "/v1/jobs/{id}/cancel", gives=Job)
+@routes.add("POST", "/v1/jobs/{id}/cancel", gives=Job, is_for_page=True)
 async def cancel_job(call: Call) -> Reply:
     """Stop a job, and free its rows. It is 409 if the job had succeeded or failed already."""
-    if not await asyncio.to_thread(call.gateway.client.cancel, _id(call)):
-        raise Refusal(409, f"The job has ended already: it is {(await _status(call)).state}.")
-    return replies.of(await _status(call))
+    await asyncio.to_thread(call.gateway.client.cancel, _id(call))
+    # A file job stops when its driver next reports, or once that is known to be dead.
+    patience = Deadline(reports.LIVE_S + 2)
+    while (job := await _status(call)).state == "pending" and not patience.has_passed:
+        await asyncio.sleep(_LOOK_EVERY_S)
+    if job.state in ("done", "failed"):
+        raise Refusal(409, f"The job has ended already: it is {job.state}.")
+    return replies.of(job)
 
 
 @routes.add("DELETE", "/v1/jobs/{id}", status=204)
@@ -123,10 +133,7 @@ def _find(client: Client, id: str) -> Job:
     try:
         found = client.job(id)
     except UnknownIdError:
-        for report in client.jobs():
-            if report.id == id:
-                return _of_report(report)
-        raise
+        return _of_report(client.report(id))
     progress = found.progress()
     job = Job(id, progress.state, progress.done, progress.total)
     if job.state == "failed":

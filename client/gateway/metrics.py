@@ -51,7 +51,7 @@ class _Families(NamedTuple):
 async def metrics(call: Call) -> Reply:
     """Metrics for Prometheus, of the cluster and of this gateway."""
     gateway = call.gateway
-    now = await snapshots.take(gateway)
+    now = await snapshots.take(gateway.app, gateway.catalog)
     own = list(_of_the_gateway(gateway, now))
     if gateway.batch_service:
         own += _of_the_batches(await gateway.batch_service.overview())

@@ -54,6 +54,8 @@ class Route:
     """Whether to keep its routine answers, 200 and 503, out of the log."""
     is_open: bool = False
     """Whether it answers without an API key."""
+    is_for_page: bool = False
+    """Whether our own pages may call it with a browser's password, which otherwise only reads."""
 
     @property
     def name(self) -> str:

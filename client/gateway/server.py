@@ -28,7 +28,6 @@ from client.gateway import (
     metrics,
     openai,
     openapi,
-    pages,
     plain,
     port,
     rerank,
@@ -38,6 +37,7 @@ from client.gateway.batch_service import BatchService
 from client.gateway.gateway import STOPPING, Gateway, logger
 from client.gateway.oip import rest, rpc
 from client.gateway.options import Options
+from client.gateway.pages import assets, docs, status
 
 _GRACE_S, _ERROR_REPLIES_S = 20, 5
 # Longer than load balancers' usual idle timeouts, so that none sends on a closing connection.
@@ -86,7 +86,7 @@ async def _serve(gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext 
         rest.routes,
         metrics.routes,
     ]
-    groups = [*described, openapi.routes(described), pages.routes]
+    groups = [*described, openapi.routes(described), assets.routes, status.routes, docs.routes]
     config = uvicorn.Config(
         http.application(gateway, (route for group in groups for route in group)),
         http=partial(port.Connection, f"\0{inner}"),  # type: ignore[arg-type]
@@ -100,14 +100,18 @@ async def _serve(gateway: Gateway, listener: socket.socket, tls: ssl.SSLContext 
         proxy_headers=False,
         server_header=False,
     )
-    watch = asyncio.create_task(gateway.watch_workers())
+    watches = [
+        asyncio.create_task(gateway.watch_workers()),
+        asyncio.create_task(gateway.board.keep_history()),
+    ]
     await grpc_server.start()
     host = f"[{host}]" if ":" in (host := gateway.options.host) else host
     print(f"Gateway: http{'s' * bool(tls)}://{host}:{gateway.options.port}", flush=True)
     try:
         await _Server(config, gateway, grpc_server).serve([listener])
     finally:
-        watch.cancel()
+        for watch in watches:
+            watch.cancel()
 
 
 class _Server(uvicorn.Server):

@@ -38,7 +38,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
-        self.micro_batch_s = self._busy_s = 0.0
+        self.micro_batch_s = self._busy_s = self._answered_s = 0.0
         self._predicting, self._preparing, self._padding = _Ratio(), _Ratio(), _Ratio()
         self._sizes, self._durations = Histogram(), Histogram()
         self._waits = {lane: Histogram() for lane in Lane}
@@ -63,8 +63,10 @@ class Meter:
         self._sizes.add(ran.rows, ROWS)
         self._durations.add(ran.seconds / ran.part, SECONDS)
 
-    def add_wait(self, lane: Lane, seconds: float) -> None:
-        self._waits[lane].add(max(seconds, 0), SECONDS)
+    def add_answer(self, lane: Lane, sent: float, started: float) -> None:
+        self._waits[lane].add(max(started - sent, 0), SECONDS)
+        if lane is Lane.INTERACTIVE:
+            self._answered_s += time.monotonic() - min(sent, started)
 
     @property
     def seconds_per_row(self) -> float | None:
@@ -94,6 +96,8 @@ class Meter:
             micro_batch_s=copy(self._durations),
             waited_s={lane.value: copy(waits) for lane, waits in self._waits.items()},
             held_rows=held_rows,
+            answered=self._waits[Lane.INTERACTIVE].count,
+            answered_s=self._answered_s,
         )
 
     def _recent(self) -> list[_Second]:

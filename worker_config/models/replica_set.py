@@ -82,7 +82,7 @@ class ReplicaSet(Runner):
                 self._output_bytes = max(row_bytes, self._output_bytes / 2)
             if work.sent and outputs.started:
                 with self._lock:
-                    self._meter.add_wait(work.kind.lane, outputs.started - work.sent)
+                    self._meter.add_answer(work.kind.lane, work.sent, outputs.started)
             return outputs
         except BatchwellError:
             outcome = "failures"

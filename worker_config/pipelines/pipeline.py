@@ -95,6 +95,7 @@ class PipelineRunner(Runner):
             seconds_per_row=None,
             rows_per_s=0.0,
             steps=self.graph.models,
+            first_step=self.graph.first_model,
             **{name: self._counts[name] for name in counted},  # type: ignore[arg-type]
         )
 

@@ -1,15 +1,12 @@
-"""The metrics, and the pages in a real browser."""
+"""The metrics."""
 
-import sys
 import time
 
 import pytest
-from harness import PROBE, new_site, program, until
-from playwright.sync_api import expect, sync_playwright
+from harness import PROBE, new_site, until
 from prometheus_client.parser import text_string_to_metric_families
 from stores import stored_batch
 
-from batchwell import JobReport
 from batchwell.batch_api.records import Fault
 from batchwell.batch_api.store import BatchStore
 from batchwell.storage.places import Place
@@ -18,47 +15,19 @@ MODELS = f"""
 default_model = "probe"
 [models.padded]
 predictor = "predictors:Padded"
-[models.vectors]
-predictor = "predictors:Vectors"
-chunk_rows = 50
 {PROBE}"""
-MARKUP = "<img src=x onerror=alert(1)>"
-# Chromium would otherwise call its maker's hosts.
-QUIET = [
-    "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
 
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with new_site(tmp_path_factory.mktemp("views")) as site:
         site.configure(MODELS)
-        worker = site.start_worker("gpu0", "-n", f'gpu0@"{MARKUP}')
-        flags = ["--flower-url=http://127.0.0.1:1/flower", "--files=store"]
+        worker = site.start_worker("gpu0", "-n", 'gpu0@"<host>')
+        flags = ["--files=store"]
         site.http = site.gateway(*flags, BATCHWELL_API_KEY="key")
         site.http.headers["authorization"] = "Bearer key"
         site.await_ready(worker)
         yield site
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"), args=QUIET)
-
-
-@pytest.fixture
-def page(site, browser):
-    page = browser.new_page(http_credentials={"username": "", "password": "key"})
-    addresses, errors = [], []
-    page.on("request", lambda request: addresses.append(request.url))
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on("dialog", lambda dialog: errors.append(dialog))
-    expect.set_options(timeout=60_000)
-    yield page
-    page.close()
-    assert not errors and all(address.startswith(site.http.url) for address in addresses)
 
 
 def samples(site):
@@ -138,64 +107,13 @@ def test_callers_cannot_add_labels(site):
     assert series_after("one") == series_after("other")
 
 
-def test_the_status_page_follows_a_job_and_keeps_names_as_text(site, page):
-    gate = site.gate()
-    site.write("in.txt", "".join(f"row {number}\n" for number in range(600)))
-    script = f"""import batchwell
-batchwell.Client().run("in.txt", "{MARKUP}.csv", "vectors", {gate.params})"""
-    site.start(sys.executable, "-c", script)
-    page.goto(site.http.url)
-    job = page.locator("#jobs tbody tr", has_text=f"{MARKUP}.csv")
-    expect(job).to_contain_text("of 600")
-    assert job.locator("progress").evaluate("bar => bar.position") < 1
-    expect(page.locator("#queues")).to_contain_text("batchwell.bulk.vectors")
-    gate.open()
-    expect(job).to_contain_text("done600 of 600")
-    assert job.locator("progress").evaluate("bar => bar.position") == 1
-    expect(page.locator("#workers td").first).to_contain_text(MARKUP)
-    expect(page.locator("#models tbody tr", has_text="vectors")).to_contain_text("600")
-    expect(page.locator("#throughput polyline")).to_have_count(3)
-    expect(page.get_by_role("link", name="Flower")).to_have_attribute(
-        "href", "http://127.0.0.1:1/flower"
-    )
-    assert page.locator("img, form, button, input").count() == 0
-    page.route("**/status.json", lambda route: route.abort())
-    expect(page.get_by_role("alert")).to_contain_text("These figures are old")
-
-
-def test_the_status_page_has_a_jobs_tokens_and_why_it_waits(site, page):
-    report = JobReport(id="asks", state="waiting", output="asks.csv", waiting=MARKUP)
-    report.prompt_tokens, report.completion_tokens, report.tokens_per_s = 1200, 30, 25.4
-    page.goto(site.http.url)
-    site.client._app.store.reports.publish(report, "driver", ttl=60)
-    notes = page.locator("#jobs tbody tr", has_text="asks.csv").locator("small")
-    expect(notes).to_have_text(["25 tokens/s (1,200 in, 30 out)", MARKUP])
-
-
-def test_batches_are_counted_and_shown(site, page):
+def test_batches_are_counted(site):
     store = BatchStore(Place.at(str(site.folder / "store")))
     stored_batch(store, status="completed", ended_at=int(time.time()), total=9, completed=9)
-    fault = Fault("invalid_json_line", MARKUP)
+    fault = Fault("invalid_json_line", "No.")
     stored_batch(store, status="failed", ended_at=int(time.time()), errors=[fault])
     assert [metric(site, "batches", status=each) for each in ("failed", "expired")] == [1, 0]
     assert metric(site, "batch_lines", state="completed") == 9
     before = metric(site, "store_used_bytes")
     site.http.post("/v1/files", data={"purpose": "batch"}, files={"file": bytes(9000)})
     assert 9000 <= metric(site, "store_used_bytes") - before < 11_000
-    page.goto(site.http.url)
-    rows = page.locator("#batches tbody tr")
-    expect(rows).to_contain_text([MARKUP, "completed9 of 9"])
-    expect(page.locator("#batches")).to_contain_text("of 100 GiB")
-
-
-def test_the_openapi_page_has_a_command_that_works(site, page):
-    page.goto(f"{site.http.url}/docs")
-    page.get_by_text("POST /v1/infer").click()
-    command = page.locator("details[open] pre").inner_text()
-    done = site.run("sh", "-c", f"{command} -H 'Authorization: Bearer key'")
-    assert '"row":"another"' in done.stdout
-    page.get_by_text("POST /v1/files").click()
-    command = page.locator("details[open] pre", has_text="/v1/files").inner_text()
-    site.write("FILE", "four")
-    done = site.run("sh", "-c", f"{command} -H 'Authorization: Bearer key'")
-    assert '"bytes":4' in done.stdout

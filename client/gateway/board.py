@@ -1,0 +1,76 @@
+"""What the status page shows of Redis. It keeps the last that it read, for when Redis is away."""
+
+import asyncio
+import time
+from typing import NamedTuple, NoReturn
+
+from batchwell import BatchwellError, JobReport
+from batchwell.celery_ext.app import App
+from batchwell.results import job_list
+from batchwell.store.registry import WorkerReport
+from client.gateway import snapshots
+from client.gateway.catalog import Catalog
+from client.gateway.history import History
+from client.queue_depths import QueueDepth
+
+SAMPLE_EVERY_S = 2
+# There may be thousands of jobs, so they are read less often while no page is open.
+_JOBS_EVERY_S = 10
+_PATIENCE_S = 4
+
+
+class Known(NamedTuple):
+    at: float
+    """By `time.monotonic`."""
+    workers: list[WorkerReport]
+    lost: list[WorkerReport]
+    queues: list[QueueDepth]
+    jobs: list[JobReport]
+
+
+class Board:
+    def __init__(self, app: App, catalog: Catalog) -> None:
+        self._app, self._catalog = app, catalog
+        self.known: Known | None = None
+        self.trouble: str | None = None
+        """Why `known` is old."""
+        self.history = History()
+        self._jobs_due = 0.0
+        self._reading: asyncio.Task[None] | None = None
+
+    async def refresh(self) -> None:
+        self._jobs_due = 0.0
+        await self._await_reading()
+
+    async def keep_history(self) -> NoReturn:
+        while True:
+            await self._await_reading()
+            if (known := self.known) and not self.trouble:
+                self.history.sample(known.at, known.workers, known.queues)
+            await asyncio.sleep(SAMPLE_EVERY_S)
+
+    async def _await_reading(self) -> None:
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._read())
+        if not (await asyncio.wait([self._reading], timeout=_PATIENCE_S))[0]:
+            self.trouble = f"Redis has been silent for {_PATIENCE_S} s."
+
+    async def _read(self) -> None:
+        workers, queues, trouble = await snapshots.take(self._app, self._catalog)
+        if trouble:
+            self.trouble = trouble
+            return
+        store, now = self._app.store, time.monotonic()
+        jobs = self.known.jobs if self.known else []
+        try:
+            lost = await asyncio.to_thread(store.registry.lost)
+            if now >= self._jobs_due:
+                self._jobs_due = now + _JOBS_EVERY_S
+                jobs = await asyncio.to_thread(job_list.collect, store, with_ended_batches=True)
+        except BatchwellError as error:
+            self.trouble = str(error)
+            return
+        # A report may have lapsed between the two reads.
+        live = [worker for worker in workers if all(worker.name != each.name for each in lost)]
+        self.known, self.trouble = Known(now, live, lost, queues, jobs), None
+        self.history.count(now, live + lost)
