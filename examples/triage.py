@@ -17,6 +17,6 @@ SCHEMA = {
 
 with Client() as client:
     input, output = sys.argv[1:]
-    report = client.run(input, output, "assistant", prompt=PROMPT, schema=SCHEMA)
+    report = client.run(input, output, "llm", prompt=PROMPT, schema=SCHEMA)
     tokens = report.prompt_tokens + report.completion_tokens
     print(f"Sorted {report.done:,} tickets with {tokens:,} tokens, and {report.failed:,} failed.")

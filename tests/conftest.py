@@ -40,9 +40,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # These start first, so that no long file is left running alone at the end. They alternate between
 # files that keep the cores busy and files that mostly wait.
 _LONGEST = [
-    "readme",
+    "manual",
     "worker_faults",
-    "guide",
     "foreign_app",
     "text_kinds",
     "redis_faults",
@@ -61,7 +60,6 @@ _LONGEST = [
     "postgres_faults",
     "postgres",
     "capacity",
-    "chat_guide",
     "run_command",
     "reload",
     "commands",

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import socket
 import time
 import typing
@@ -12,7 +11,7 @@ import openai
 import psutil
 import pydantic
 import pytest
-from harness import PROBE, ROOT, gateway_site, until
+from harness import PROBE, gateway_site, until
 from openai.types import Completion, completion_create_params
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.chat import completion_create_params as chat_create_params
@@ -165,12 +164,6 @@ def test_json_mode_gives_an_object(chat):
     ask = [{"role": "user", "content": 'Repeat this JSON: {"city": "Paris"}'}]
     text, _ = ending(chat(messages=ask, response_format={"type": "json_object"}, max_tokens=12))
     assert json.loads(text) == {"city": "Paris"}
-
-
-def test_the_example_in_the_docs_runs(site, capsys):
-    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/openai.md").read_text(), re.S)[0]
-    exec(code.replace("http://localhost:8000", site.http.url), {"__name__": __name__})
-    assert capsys.readouterr().out.split("\n") == [PARIS, "Paris", ""]
 
 
 def test_langchain_works_unchanged(site, monkeypatch):

@@ -1,0 +1,40 @@
+"""Every way in which the tests depart from the manual as it is printed.
+
+Besides these, a server gets a free port, and `batchwell run` gets `--private` if no worker has its
+model. A test fails for an entry that no block uses.
+"""
+
+# What a block says, and what is run in its place. {name} is an attribute of the Reader.
+STAND_INS = {
+    "localhost:8000": "{gateway}",
+    "--port 8000": "",
+    "postgresql://host/db": "{database.url}",
+    "/var/lib/batchwell": "store",
+    "/srv/": "{folder}/",
+    "gpu0@host": "gpu0@...",
+    "id=7c1e...": "id=...",
+    "make demo": "make -C {root} --old-file=setup demo BIN={bin} DEMO={folder}",
+    # A tiny model with random weights, for one of 1.6 GB.
+    "facebook/bart-large-mnli": "./tiny-nli",
+    # The shared service has one worker, and has these two models loaded.
+    'queue="gpu1"': 'queue="gpu0"',
+    "-o out.jsonl --model openai/whisper-tiny": "-o out.jsonl --model whisper",
+    "triage.parquet --model HuggingFaceTB/SmolLM2-135M-Instruct": "triage.parquet --model llm",
+    'batchwell.local("HuggingFaceTB/SmolLM2-135M-Instruct")': "batchwell.Client()",
+    "schema=Triage)": 'schema=Triage, model="llm")',
+    "sample.csv --model HuggingFaceTB/SmolLM2-135M-Instruct": "sample.csv --model llm",
+    # The same work, but less of it.
+    "--rate 50": "--rate 50 --duration 1",
+    "--count 8": "--count 1",
+}
+
+# A pattern for what is not run, and why. `unrun` still checks its flags, paths and names.
+NOT_RUN = {
+    r"^make test": "It runs these tests.",
+    r"pip install": "It would change the environment, or fill a new one.",
+    r"python -m benchmarks": "It takes minutes and idle cores, or a GPU.",
+    r"^batchwell tune": "It takes ten minutes. test_capacity.py runs it with short trials.",
+    r"^docker ": "CI has no container engine. test_compose.py runs the services' commands.",
+    r"^scripts/pack-bundle|^build/bundle/run": "It downloads wheels for another host, with a GPU.",
+    r"^caller ──>": "It is a diagram.",
+}
