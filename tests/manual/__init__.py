@@ -6,7 +6,7 @@
 | `console` | Each `$ ` line runs and must exit with 0. It must print the lines under it |
 | `python` | It runs in the page's one interpreter. `print(x)  # 5` must print 5 |
 | `toml`, `json`, `sql` | It is loaded as settings, parsed, or run in the page's database |
-| With no language | It is a sample: the page must have printed it, but for its numbers |
+| Other `text`, or none | It is a sample: the page must have printed it, but for its numbers |
 | Any other | The test fails |
 
 In what a page shows, `...` stands for any text. So a new block or page is covered as it is written.

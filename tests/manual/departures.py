@@ -1,7 +1,7 @@
 """Every way in which the tests depart from the manual as it is printed.
 
-Besides these, a server gets a free port, and `batchwell run` gets `--private` if no worker has its
-model. A test fails for an entry that no block uses.
+Besides these, a server gets a free port on loopback, and `batchwell run` gets `--private` if no
+worker has its model. A test fails for an entry that no block uses.
 """
 
 # What a block says, and what is run in its place. {name} is an attribute of the Reader.
@@ -11,6 +11,8 @@ STAND_INS = {
     "postgresql://host/db": "{database.url}",
     "/var/lib/batchwell": "store",
     "/srv/": "{folder}/",
+    "/home/ada/.local/share": "{folder}/data",
+    "redis-shop-5c1e07aa": "redis-...",
     "gpu0@host": "gpu0@...",
     "id=7c1e...": "id=...",
     "make demo": "make -C {root} --old-file=setup demo BIN={bin} DEMO={folder}",
@@ -34,7 +36,7 @@ NOT_RUN = {
     r"pip install": "It would change the environment, or fill a new one.",
     r"python -m benchmarks": "It takes minutes and idle cores, or a GPU.",
     r"^batchwell tune": "It takes ten minutes. test_capacity.py runs it with short trials.",
-    r"^docker ": "CI has no container engine. test_compose.py runs the services' commands.",
+    r"^(docker|kubectl|sbatch) ": "CI has no container engine and no cluster.",
     r"^scripts/pack-bundle|^build/bundle/run": "It downloads wheels for another host, with a GPU.",
     r"^caller ──>": "It is a diagram.",
 }

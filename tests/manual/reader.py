@@ -17,6 +17,7 @@ from manual.departures import NOT_RUN, STAND_INS
 
 PATIENCE_S = 400  # A first start downloads and times its models.
 
+_NAMED = re.compile(r"# (\S+\.\w+)\n")
 _SERVERS = r"batchwell (up|serve|simulate)\b|(celery|python) .*\b(worker|flower)\b"
 # Takes a block on each line, and answers with what it printed. An exception ends it.
 _INTERPRETER = """
@@ -51,6 +52,7 @@ class Reader:
         self._is_alone = False
         (self.folder / "batchwell.toml").unlink()
         (self.folder / "examples").symlink_to(ROOT / "examples")
+        (self.folder / ".venv").symlink_to(BIN.parent)
 
     @cached_property
     def database(self):
@@ -91,7 +93,8 @@ class Reader:
 
     def require_samples(self):
         for block in pages.blocks(self.page):
-            if not block.language and not is_not_run(block.text):
+            is_sample = block.language in ("", "text") and not _NAMED.match(block.text)
+            if is_sample and not is_not_run(block.text):
                 for line in self._stand_in(block.text).splitlines():
                     pattern = re.sub(r"\d(\d|,\d|\\\.\d)*", r"\\d[\\d,.]*", pattern_of(line))
                     assert re.search(pattern, self.said), f"{line!r} is not in:\n{self.said}"
@@ -108,7 +111,7 @@ class Reader:
         return text
 
     def _follow(self, language, text):
-        if named := re.match(r"# (\S+\.\w+)\n", text):
+        if named := _NAMED.match(text):
             self.write(named[1], text[named.end() :] if language == "text" else text)
         match language:
             case "console":
@@ -136,7 +139,7 @@ class Reader:
             case "sql":
                 self.said += f"{self.database.run(text)}\n"
             case _:
-                assert named or not language, f"Nothing covers a block of {language}."
+                assert named or language in ("", "text"), f"Nothing covers a block of {language}."
 
     def python(self, code):
         if not self._interpreter:
@@ -198,6 +201,7 @@ class Reader:
     def _start(self, words, variables):
         """A command that runs until it is stopped."""
         port = children.free_port()
+        words = [word.replace("0.0.0.0", children.LOOPBACK) for word in words]
         if "up" in words or "worker" in words:
             self.leave_the_service()
         if "up" in words or "serve" in words:

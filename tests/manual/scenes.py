@@ -12,6 +12,7 @@ from importlib import resources
 import joblib
 import numpy as np
 import pandas as pd
+import psutil
 import pyarrow.parquet as pq
 import tiny
 from harness import PROBE, ROOT, until
@@ -20,6 +21,7 @@ from sklearn.linear_model import LogisticRegression
 
 from batchwell import JobReport
 from batchwell.config import profiles
+from batchwell.launch import children
 from client import progress
 
 # The models of the one service that most pages share.
@@ -355,7 +357,24 @@ def monitoring(reader):
     reader.said += http.process.log()
 
 
-@scene("docs/workers.md", "docs/flower.md", "docs/deploying.md")
+@scene("docs/workers.md")
+def workers(reader):
+    reader.leave_the_service()
+    reader.site.configure(PROBE)
+    yield
+    port = children.free_port()
+    flags = ["-Q", "gpu1", f"--redis-port={port}", "--no-flower", "--no-gateway"]
+    variables = {"BATCHWELL_REDIS_URL": None, "XDG_DATA_HOME": str(reader.folder / "data")}
+    up = reader.site.start("batchwell", "up", *flags, **variables)
+    until(lambda: up.require_running() or "Ready: " in up.log())
+    (worker,) = (each for each in psutil.Process(up.pid).children() if "gpu1" in each.cmdline())
+    worker.kill()
+    until(lambda: "is back" in up.log())
+    children.stop([up])
+    reader.said += up.log()
+
+
+@scene("docs/flower.md", "docs/deploying.md")
 def any_model(reader):
     reader.leave_the_service()
     reader.site.configure(PROBE)
