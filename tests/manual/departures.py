@@ -38,5 +38,6 @@ NOT_RUN = {
     r"^batchwell tune": "It takes ten minutes. test_capacity.py runs it with short trials.",
     r"^(docker|kubectl|sbatch) ": "CI has no container engine and no cluster.",
     r"^scripts/pack-bundle|^build/bundle/run": "It downloads wheels for another host, with a GPU.",
+    r"^ValueError: 2 rows, first on row 7": "test_status_page.py reads it in a browser.",
     r"^caller ──>": "It is a diagram.",
 }
