@@ -13,6 +13,7 @@ from batchwell.store import names
 from batchwell.store.records import Stale
 from batchwell.system.processes import how_it_ended
 from tasks.base import app
+from worker_config.celery_ext import endings
 from worker_config.runner import Requeue
 
 if TYPE_CHECKING:
@@ -31,13 +32,14 @@ def file(id: str, plan: str) -> None:
     for _ in range(_MAX_STARTS):
         report = reports.get(id)
         if report is None or report.state in _FINAL:  # With no report, it waited past retention_s.
-            return
+            break
         status = _run(app.host, id, plan, lease)
     if (report := reports.get(id)) and report.state not in _FINAL:
         report.state = "failed"
         report.error = f"Its process on {app.host.name} ended with {how_it_ended(status)}."
         report.error_summary = report.error
         reports.publish(report, "", app.host.settings.retention_s, takes_over=True)
+    (endings.of_file_job(report) if report else endings.revoked()).show(file.request)
 
 
 def _run(host: "Host", id: str, plan: str, lease: str | None) -> int:
@@ -54,6 +56,8 @@ def _run(host: "Host", id: str, plan: str, lease: str | None) -> int:
             while process.returncode is None:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(_LOOK_EVERY_S)
+                if file.is_revoked:
+                    app.store.reports.ask_to_stop(id)
                 if host.state == "stopping":
                     raise Requeue
                 _require(lease)

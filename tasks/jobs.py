@@ -10,6 +10,7 @@ from batchwell.store.payloads import names_in
 from batchwell.store.records import Order, Receipt, Stale
 from batchwell.timings import Timings
 from tasks.base import app
+from worker_config.celery_ext import endings
 from worker_config.celery_ext.task import BatchTask
 from worker_config.intake.attempt import Attempt
 
@@ -24,6 +25,7 @@ def chunk(attempt: Attempt, index: int, first_row: int, rows: Parcel, params: An
             outputs = store.payloads.put(made.body, app.backend.expires)
             receipt = Receipt(rows.rows, outputs, made.errors, made.truncated, timings)
             _add_receipt(attempt, record.order, index, receipt)
+            endings.show_failed_rows(chunk.request, rows.rows, made.errors)
     except BatchwellError:
         # Another delivery may have finished the chunk, and freed the rows that this one wanted.
         if not _is_done(attempt, index):
@@ -72,6 +74,7 @@ def gather(attempt: Attempt, calls_spare: bool = False) -> Parcel:
         app.backend.free(attempt.id, order)
         raise error from None
     app.backend.drop_chord(order.label)
+    endings.show_failed_rows(gather.request, outputs.rows, outputs.errors)
     return outputs
 
 

@@ -13,6 +13,7 @@ from batchwell.store.queues import FALLBACK_HEADER
 from batchwell.store.records import Order, Stale
 from batchwell.submit import dispatch
 from tasks.base import app
+from worker_config.celery_ext import endings
 from worker_config.celery_ext.infer import Infer
 from worker_config.celery_ext.task import BatchTask
 from worker_config.intake.attempt import Attempt
@@ -75,6 +76,7 @@ def _run(attempt: Attempt, order: Order, batch: Parcel, params: Any) -> Parcel:
     except Exception:
         app.store.payloads.free(names_in(outputs))
         raise
+    endings.show_failed_rows(infer.request, order.rows, made.errors)
     return outputs
 
 

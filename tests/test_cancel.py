@@ -1,13 +1,11 @@
 """Work that is withdrawn, by a cancel or by its deadline."""
 
 import time
-import urllib.request
 
 import pytest
 from harness import column, new_site, until
 
 from batchwell import CancelledError, DeadlineError, UnknownIdError
-from batchwell.launch import children
 
 STOCK_APP = "import os, celery; celery.Celery(broker=os.environ['BATCHWELL_REDIS_URL'])"
 WAYS = {
@@ -63,20 +61,15 @@ def test_a_cancel_needs_no_worker(site, way):
     assert log.calls() == []
 
 
-def test_flowers_button_on_one_chunk_cancels_its_job(up):
-    port, gate = children.free_port(), up.gate()
-    command = ["celery", "-A", "tasks", "flower", f"--port={port}"]
-    up.start(*command, FLOWER_UNAUTHENTICATED_API="true")
-    until(lambda: children.is_listening(port))
+def test_a_revoke_of_one_chunk_cancels_its_job(up):
+    gate = up.gate()
     job = up.client.submit(list(range(800)), params=gate.params)
     gate.await_arrival()
-    script = """
+    up.python("""
         from tasks import app
         (active,) = app.control.inspect(timeout=60, limit=1).active().values()
-        print(active[0]["id"])
-    """
-    address = f"http://127.0.0.1:{port}/api/task/revoke/{up.python(script)}?terminate=true"
-    urllib.request.urlopen(address, b"").close()
+        app.control.terminate(active[0]["id"])
+    """)
     require_cancelled(up, job)
     gate.open()
 

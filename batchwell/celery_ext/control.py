@@ -10,4 +10,5 @@ class Control(CeleryControl):
     def revoke(self, task_id: str | list[str], *arguments: Any, **options: Any) -> Any:
         for id in maybe_list(task_id):
             self.app.backend.cancel(id)
+            self.app.store.reports.ask_to_stop(id)  # If it is a file job's.
         return super().revoke(task_id, *arguments, **options)

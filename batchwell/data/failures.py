@@ -1,7 +1,10 @@
 """Errors as plain data, which is how they pass between processes and wait in Redis."""
 
 import re
+import sys
 from collections.abc import Iterable
+from pathlib import Path
+from traceback import walk_tb
 from typing import Any, Self
 
 import msgspec
@@ -10,6 +13,7 @@ from msgspec.structs import astuple, replace
 from batchwell import errors
 from batchwell.errors import BatchwellError, InputError, PredictorError
 
+_LIBRARIES = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
 _ABOUT_A_VALUE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 # Release 0.1 stores only the name of the exception. These endings stand for those classes.
 _NAMES_ABOUT_A_VALUE = re.compile(r"(Value|Type|Key|Index|Attribute|Axis|Overflow|code)Error$")
@@ -35,6 +39,8 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
     """The parameter that a language model's row failed by."""
     is_too_long: bool = False
     """Whether the row's prompt does not fit a language model's context."""
+    origin: str | None = None
+    """The line of code that raised, or how the process crashed. It never quotes a row."""
 
     @classmethod
     def of(cls, error: BatchwellError) -> Self:
@@ -46,18 +52,20 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
         private = getattr(error, "_row_at", 0), getattr(error, "_is_about_a_value", False)
         param, is_too_long = getattr(error, "_blame", (None, False))
         found = cls(row, field, cause, *private, traceback=traceback, answer=answer)
-        tokens = getattr(error, "_tokens", None)
-        return replace(found, tokens=tokens, param=param, is_too_long=is_too_long)
+        tokens, origin = getattr(error, "_tokens", None), getattr(error, "_origin", None)
+        return replace(found, tokens=tokens, param=param, is_too_long=is_too_long, origin=origin)
 
     @classmethod
     def caused_by(cls, cause: BaseException | None, traceback: str | None = None) -> Self:
+        origin = None if cause is None else line_of(cause) or line_of(cause, but_for=())
         if cause is None or isinstance(cause, BatchwellError):
             its = cls() if cause is None else cls.of(cause)
             answer = its.answer and encodable(its.answer)
-            found = cls(traceback=traceback, answer=answer, tokens=its.tokens)
+            found = cls(traceback=traceback, answer=answer, tokens=its.tokens, origin=origin)
             return replace(found, param=its.param, is_too_long=its.is_too_long)
         name, is_about_a_value = type(cause).__name__, isinstance(cause, _ABOUT_A_VALUE)
-        return cls(cause_type=name, is_about_a_value=is_about_a_value, traceback=traceback)
+        found = cls(cause_type=name, is_about_a_value=is_about_a_value, traceback=traceback)
+        return replace(found, origin=origin)
 
     def put_on(self, error: BatchwellError) -> BatchwellError:
         vars(error).update(row=self.row, field=self.field, cause_type=self.cause_type)
@@ -66,6 +74,8 @@ class Fields(msgspec.Struct, frozen=True, omit_defaults=True):
             vars(error).update(answer=self.answer, _tokens=self.tokens)
         if self.param or self.is_too_long:
             vars(error).update(_blame=(self.param, self.is_too_long))
+        if self.origin:
+            vars(error).update(_origin=self.origin)
         if self.traceback:
             error.traceback = self.traceback
             error.add_note("In the predictor's process:")
@@ -141,6 +151,18 @@ def on_row(
     """The error that reads "<lead> on row <row>: <why>". `cause` is what the predictor raised."""
     fields = replace(Fields.caused_by(cause, traceback), row=row, row_at=len(lead))
     return fields.put_on(kind(f"{lead} on row {row}: {why}"))
+
+
+def line_of(error: BaseException, but_for: tuple[str, ...] = _LIBRARIES) -> str | None:
+    """The last line that the error came through, by default in the user's own code."""
+    frames = [(frame.f_code.co_filename, line) for frame, line in walk_tb(error.__traceback__)]
+    own = [(file, line) for file, line in frames if not file.startswith(but_for)]
+    return encodable(f"{Path(own[-1][0]).name}, line {own[-1][1]}") if own else None
+
+
+def arising_from(origin: str, error: BatchwellError) -> BatchwellError:
+    vars(error).update(_origin=origin)
+    return error
 
 
 def of_params(message: str) -> BatchwellError:

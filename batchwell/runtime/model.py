@@ -2,9 +2,6 @@
 
 import hashlib
 import inspect
-import os
-import sys
-import traceback
 from collections.abc import AsyncGenerator, Generator
 from contextlib import aclosing, suppress
 from functools import cached_property
@@ -36,7 +33,6 @@ _ROWS_WITH_COSTS = 1024
 _CPU_TOKENS = 1024
 _GPU_TOKENS = 16384
 _MOST_EXAMPLE_BYTES = 2**22
-_LIBRARIES = (os.fspath(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
 
 
 class OutputError(PredictorError):
@@ -262,7 +258,5 @@ def describe(error: BaseException) -> str:
     """An error from a predictor, with the last line of its own code that it came through."""
     if isinstance(error, BatchwellError):
         return failures.encodable(str(error))
-    frames = [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
-    users = [(file, line) for file, line in frames if not file.startswith(_LIBRARIES)]
-    where = f" ({Path(users[-1][0]).name}, line {users[-1][1]})" if users else ""
+    where = f" ({line})" if (line := failures.line_of(error)) else ""
     return failures.encodable(f"{type(error).__name__}: {error}{where}")

@@ -51,3 +51,7 @@ def of_job(id: str) -> str:
 
 def of_file_job(id: str) -> str:
     return f"file:{id}"
+
+
+def id_of(owner: str) -> str:
+    return owner.partition(":")[2]

@@ -12,7 +12,7 @@ from batchwell.celery_ext.envelopes import STREAM_HEADER
 from batchwell.data.wire import Parcel, Reference
 from batchwell.data.work import WorkKind
 from batchwell.errors import BatchwellError, LostError, RedisUnavailableError
-from batchwell.store import names, queues
+from batchwell.store import names, pins, queues
 from batchwell.store.cluster import Cluster
 from batchwell.store.notifications import Waiter
 from batchwell.store.payloads import INLINE_BYTES, names_in
@@ -112,6 +112,7 @@ class Sending:
     def _upload(self, encoded: Iterable[bytes], order: Order, size: int) -> list[Any]:
         """Store the rows, and return the chunks' signatures."""
         chunks, unsent = [], {}
+        root = pins.id_of(order.owner) if order.owner else self._options.get("root_id") or self._id
         for index, data in enumerate(encoded):
             self._count(len(data), order)
             start = index * size
@@ -121,9 +122,9 @@ class Sending:
                 self._store.payloads.put_all(unsent, self._ttl)
                 unsent.clear()
             parcel = Parcel(min(size, order.rows - start), [rows])
-            options = self._message_options(order, order.sent_to, parcel.rows) | {
-                "ignore_result": True
-            }
+            options = self._message_options(order, order.sent_to, parcel.rows)
+            options["argsrepr"] += f", from row {start:,} of {self._id}"
+            options |= {"ignore_result": True, "parent_id": self._id, "root_id": root}
             arguments = (index, start, parcel, self._params)
             chunks.append(self._app.signature(names.CHUNK, arguments, options=options))
             self._renew_lease(order)

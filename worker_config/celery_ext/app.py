@@ -24,7 +24,7 @@ class WorkerApp(App):
 
     def __init__(self, main: str, **options: Any) -> None:
         super().__init__(main, **options)
-        _set_flowers_defaults()
+        _extend_flower()
 
     def become_current(self) -> None:
         """So that AsyncResult(id) and chord([]) find it, unless the application has its own app."""
@@ -61,13 +61,13 @@ def run_command(arguments: list[str]) -> None:
 
     if hides_flower:
         del sys.modules[_FLOWERS_COMMAND]
-    _set_flowers_defaults()  # Flower had not been imported when the app was made.
+    _extend_flower()  # Flower had not been imported when the app was made.
     command(arguments)
 
 
-def _set_flowers_defaults() -> None:
-    """Flower reads its flags and variables after this, so they still decide."""
-    if flower := sys.modules.get("flower.options"):
-        # By default Flower listens on every interface, and its table omits our summaries.
-        flower.options.address = flower.options.address or "127.0.0.1"
-        flower.options.tasks_columns = "name,uuid,state,args,received,runtime,worker"
+def _extend_flower() -> None:
+    """Celery's command line imports Flower, and nothing else should pay for that."""
+    if sys.modules.get(_FLOWERS_COMMAND):
+        from worker_config.celery_ext import flower
+
+        flower.extend()

@@ -8,6 +8,7 @@ from celery.worker.request import Request as CeleryRequest
 from batchwell.errors import BatchwellError
 from batchwell.store import names
 from batchwell.store.queues import ID_HEADER
+from worker_config.celery_ext import endings
 
 _BATCH_TASKS = (names.INFER, names.INFER_JSON, names.CHUNK, names.GATHER)
 
@@ -33,14 +34,30 @@ for _logger in ("celery.app.trace", "celery.backends.redis"):
 
 
 class Request(CeleryRequest):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        if self.name in _BATCH_TASKS and ID_HEADER not in self.message.headers:
+            # Plain Celery sent it, and has described it by its rows.
+            self._argsrepr, self._kwargsrepr = "sent by name", "{}"
+
     def info(self, safe: bool = False) -> dict[str, Any]:
         # Flower's worker page asks for the unsafe form, which holds the arguments themselves.
         return super().info(safe=True)
 
     def send_event(self, type: str, **fields: Any) -> None:
-        if "exception" in fields:
+        ending = self.message.properties.pop(endings.PROPERTY, None)
+        # Celery may have failed to store the result of a task that ended well.
+        if ending and (type, ending.event) != ("task-failed", "task-succeeded"):
+            type, fields = ending.event, {"runtime": fields.get("runtime")} | ending.fields
+        elif "exception" in fields:
             fields |= {"exception": _name_alone(fields["exception"]), "traceback": None}
         super().send_event(type, **fields)
+
+    def on_failure(self, *arguments: Any, **options: Any) -> None:
+        super().on_failure(*arguments, **options)
+        # Celery sends no event for a task that raises Ignore, which would stay STARTED for ever.
+        if ending := self.message.properties.get(endings.PROPERTY):
+            self.send_event(ending.event)
 
     def revoked(self) -> bool:
         """Batchwell's tasks see to it themselves, as a chunk's whole job must stop."""
@@ -52,7 +69,7 @@ class Request(CeleryRequest):
 
     @property
     def _is_ours(self) -> bool:
-        return ID_HEADER in self.message.headers or self.name == names.INFER_JSON
+        return ID_HEADER in self.message.headers or self.name in (names.INFER_JSON, names.FILE)
 
     def cancel(self, pool: Any, *_: Any, **__: Any) -> None:
         """A cold shutdown. A thread cannot be killed, but the worker goes on to kill its models."""

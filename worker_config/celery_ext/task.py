@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import celery
@@ -13,6 +13,7 @@ from batchwell.celery_ext.app import SERIALIZER
 from batchwell.errors import BatchwellError, RedisUnavailableError
 from batchwell.store.payloads import names_in
 from batchwell.store.records import Stale
+from worker_config.celery_ext import endings
 from worker_config.intake.attempt import Attempt
 from worker_config.runner import Requeue
 
@@ -41,6 +42,11 @@ class Task(celery.Task):
         with _telling_celery():
             return self.run(*map(self.app.store.payloads.unwrap, args), **kwargs)
 
+    @property
+    def is_revoked(self) -> bool:
+        """Whether Celery's remote control has revoked the task that is running."""
+        return self.request.id in revoked
+
     def signature(self, *args: Any, **kwargs: Any) -> Any:
         # The worker that sends this step of a chain may never have imported the task.
         signature = super().signature(*args, **kwargs)
@@ -65,7 +71,14 @@ class BatchTask(Task):
             )
         attempt = Attempt(self.app, self.app.host, self.app.fetchers, self.request, revoked)
         with _telling_celery():
-            return self._attempt(attempt, *args, **kwargs)
+            try:
+                return self._attempt(attempt, *args, **kwargs)
+            except BatchwellError as error:
+                endings.of_error(error).show(self.request)
+                raise
+            except Stale:
+                self._show_if_withdrawn(attempt.id)
+                raise
 
     def after_return(self, status: str, result: Any, id: str, *_: Any) -> None:
         """Celery has just stored the outcome, perhaps after its caller forgot the work."""
@@ -74,6 +87,14 @@ class BatchTask(Task):
         has_stored = getattr(self.request, "has_ended_its_record", False) and not self.ignore_result
         if has_stored and not self.app.store.records.exists(id):
             self.app.backend.discard(id)
+
+    def _show_if_withdrawn(self, id: str) -> None:
+        """Otherwise another delivery has the work, and will send its event."""
+        with suppress(BatchwellError):
+            if (record := self.app.store.records.get(id)) is None:
+                endings.revoked().show(self.request)
+            elif record.error:
+                endings.of_error(record.error).show(self.request)
 
     def _attempt(self, attempt: Attempt, /, *args: Any, **kwargs: Any) -> Any:
         try:

@@ -31,6 +31,11 @@ class Crash(Exception):
     """The part of the blame that it puts on a row that was alone."""
     traceback: str | None = None
 
+    @property
+    def origin(self) -> str:
+        """The cause of a fault is the message of an exception, which may quote a row."""
+        return f"the model crashed: {'its device failed' if self.traceback else self.cause}"
+
 
 class OpenCalls:
     """The calls of the predictor that have begun and not ended, oldest first."""
@@ -100,16 +105,18 @@ class CrashHistory:
             if self._blame[place] >= 1:
                 self._blame_row(self._work.first_row + place, crash)
         if self._crashes >= _MAX_CRASHES_WITHOUT_BLAME:
-            raise PredictorError(
+            error = PredictorError(
                 f"Model {self._model!r} crashed {self._crashes} times on these rows, and no one "
                 f"row is to blame. The last time, {crash.cause}."
             )
+            raise failures.arising_from(crash.origin, error)
 
     def _blame_row(self, row: int, crash: Crash) -> None:
         is_one_too_many = len(self.errors) == _MAX_BLAMED_ROWS
         cause = f"{crash.cause}." + f" So have {_MAX_BLAMED_ROWS} rows near it." * is_one_too_many
         lead = f"Model {self._model!r} crashed"
         error = failures.on_row(PredictorError, lead, row, cause, traceback=crash.traceback)
+        error = failures.arising_from(crash.origin, error)
         if is_one_too_many or not self._work.is_partial:
             raise error
         self.errors.append(RowError.of(error))
