@@ -63,6 +63,7 @@ _LONGEST = [
     "run_command",
     "reload",
     "commands",
+    "up",
     "shared_storage",
     "streaming",
     "compose",

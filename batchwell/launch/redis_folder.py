@@ -59,7 +59,8 @@ def repair(folder: Path, program: str) -> str | None:
     size, copy = file.stat().st_size, folder / "damaged.aof"
     shutil.copyfile(file, copy)
     if not _check(program, "--fix", file):
-        return None  # Redis will say what is wrong.
+        copy.unlink()
+        return None  # If anything is wrong, Redis will say so.
     cut = size - file.stat().st_size
     return f"Redis's data ended in a torn write, so {cut:,} bytes were dropped. {copy} has them."
 

@@ -14,7 +14,7 @@ PATIENCE_S = 240
 
 
 class Refused(Exception):
-    """The work was never accepted, and its caller was told so."""
+    """The caller was told to try again, as it may be while Redis, a model or a gateway is away."""
 
 
 def judge(rows: Any, outputs: Any) -> Counter[str]:

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import re
 import time
 from collections import Counter
 from contextlib import closing, suppress
@@ -12,6 +13,9 @@ from batchwell.launch.children import LOOPBACK
 from benchmarks.chaos.chat_server import words_for
 from benchmarks.chaos.judging import PATIENCE_S, Refused, compare, judge
 from benchmarks.predictors import known_pieces
+
+# A stream that has begun cannot get a 503, so the gateway ends it with the same words.
+_AWAY = "Cannot use Redis|Redis has been silent|No live worker serves"
 
 
 class OverHttp:
@@ -37,11 +41,12 @@ class OverHttp:
     def stream(self, rows: Any) -> Counter[str]:
         lines = self._ask("POST", "/v1/stream", inputs=rows.tolist()).splitlines()
         *pieces, last = [json.loads(line[5:]) for line in lines if line.startswith(b"data:")]
-        if b"event: done" not in lines:
-            if not pieces and "Cannot use Redis" in str(last):
-                raise Refused
-            raise BatchwellError(f"After {len(pieces)} pieces, the stream ended with {last}")
-        return compare(list(known_pieces(rows)), [(each["row"], each["piece"]) for each in pieces])
+        expected, got = list(known_pieces(rows)), [(each["row"], each["piece"]) for each in pieces]
+        if b"event: done" in lines:
+            return compare(expected, got)
+        if got == expected[: len(got)] and re.search(_AWAY, last["error"]["message"]):
+            raise Refused
+        raise BatchwellError(f"After {len(pieces)} pieces, the stream ended with {last}")
 
     def chat(self, rows: Any) -> Counter[str]:
         messages = [{"role": "user", "content": (prompt := str(rows[0]))}]
