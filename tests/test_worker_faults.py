@@ -246,3 +246,20 @@ def test_a_predictor_that_starts_while_celery_reconnects_can_wait_for_work(site)
     worker = site.worker(app="hasty")
     assert column(site.client.infer([1], timeout=60)) == [1]
     assert "crashed" not in worker.log()
+
+
+# The first job that this worker sends is dropped, as if it had stalled for a whole lease.
+STALLS = """
+    from batchwell.store.records import Records
+    from tasks import app
+
+    commit, stalls = Records.commit, [True]
+    Records.commit = lambda *arguments: not (stalls and stalls.pop()) and commit(*arguments)
+"""
+
+
+def test_a_pipelines_job_outlives_a_stall_while_a_step_is_sent(site):
+    site.write("stalls.py", STALLS)
+    site.configure(f'{PROBE}[models.line]\nkind = "pipeline"\nsteps = ["probe"]\nchunk_rows = 8')
+    site.worker(app="stalls")
+    assert column(site.client.infer(ROWS[:16], "line", timeout=60)) == ROWS[:16]

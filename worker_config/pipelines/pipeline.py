@@ -23,6 +23,7 @@ from batchwell.data.failures import RowError
 from batchwell.data.work import Lane
 from batchwell.errors import (
     BatchwellError,
+    LostError,
     PredictorError,
     suggest,
 )
@@ -199,16 +200,19 @@ class _Execution:
         else:  # A chunk's steps are bulk work too, and keep to its job's versions.
             size = app.store.cluster().chunk_rows.get(model, len(rows.places))
             chunks = map(wire.dumps, batches.split(rows.batch, size))
-            dispatch.send_section(
-                app,
-                id,
-                chunks,
-                rows=len(rows.places),
-                chunk_rows=size,
-                model=model,
-                params=params,
-                owner=self._work.owner,
-            )
+            try:
+                dispatch.send_section(
+                    app,
+                    id,
+                    chunks,
+                    rows=len(rows.places),
+                    chunk_rows=size,
+                    model=model,
+                    params=params,
+                    owner=self._work.owner,
+                )
+            except LostError:  # This worker stalled as it sent them. No caller could send again.
+                raise Requeue from None
         handle = Handle(app.backend, id)
         try:
             result = handle.get(math.inf, self._require_running)
