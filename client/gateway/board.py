@@ -52,8 +52,14 @@ class Board:
     async def _await_reading(self) -> None:
         if self._reading is None or self._reading.done():
             self._reading = asyncio.create_task(self._read())
-        if not (await asyncio.wait([self._reading], timeout=_PATIENCE_S))[0]:
+        reading = self._reading
+        if not (await asyncio.wait([reading], timeout=_PATIENCE_S))[0]:
             self.trouble = f"Redis has been silent for {_PATIENCE_S} s."
+        elif error := reading.exception():  # Old figures must never pass for new ones.
+            is_ours = isinstance(error, BatchwellError)
+            self.trouble = (
+                str(error) if is_ours else f"Reading Redis raised {type(error).__name__}."
+            )
 
     async def _read(self) -> None:
         workers, queues, trouble = await snapshots.take(self._app, self._catalog)
@@ -62,14 +68,10 @@ class Board:
             return
         store, now = self._app.store, time.monotonic()
         jobs = self.known.jobs if self.known else []
-        try:
-            lost = await asyncio.to_thread(store.registry.lost)
-            if now >= self._jobs_due:
-                self._jobs_due = now + _JOBS_EVERY_S
-                jobs = await asyncio.to_thread(job_list.collect, store, with_ended_batches=True)
-        except BatchwellError as error:
-            self.trouble = str(error)
-            return
+        lost = await asyncio.to_thread(store.registry.lost)
+        if now >= self._jobs_due:
+            self._jobs_due = now + _JOBS_EVERY_S
+            jobs = await asyncio.to_thread(job_list.collect, store, with_ended_batches=True)
         # A report may have lapsed between the two reads.
         live = [worker for worker in workers if all(worker.name != each.name for each in lost)]
         self.known, self.trouble = Known(now, live, lost, queues, jobs), None
