@@ -172,3 +172,12 @@ def test_jobs_take_turns_and_queries_do_not_however_many_messages_are_taken_at_o
         site.redis.lpush(list_of(queue, 9), "last")
         taken = [each for most in (5, 5) for each in queues.take([queue], most, 15)]
         assert [each.message.decode() for each in taken] == [*expected.split(), "last"]
+
+
+def test_an_outage_while_a_job_is_staged_is_batchwells_error_and_not_kombus(calling):
+    def fail(_):
+        raise RedisUnavailableError("It is away.")
+
+    app = calling.client._app
+    with pytest.raises(RedisUnavailableError, match="It is away"), app.outbox(fail):
+        app.send_task("batchwell.chunk", queue="gpu0")

@@ -126,7 +126,13 @@ class App(Celery):
         return super().producer_or_acquire(Outbox.current.get() or producer)
 
     def send_task(self, name: str, *arguments: Any, **options: Any) -> Any:
-        result = super().send_task(name, *arguments, **options)
+        try:
+            result = super().send_task(name, *arguments, **options)
+        except OperationalError as error:
+            # kombu wraps any ConnectionError in its own, even ours from an outbox.
+            if isinstance(error.__cause__, REDIS_ERRORS):
+                raise error.__cause__ from None
+            raise
         if Outbox.current.get() is None:
             # kombu has sent a gather or a user's task, and wakes no worker. All read the inbox.
             with suppress(*REDIS_ERRORS):

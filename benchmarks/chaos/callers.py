@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchwell import BatchwellError, RedisUnavailableError
+from batchwell import RedisUnavailableError
 from benchmarks.chaos.chat_server import words_for
 from benchmarks.chaos.file_jobs import FileJobs
 from benchmarks.chaos.judging import PATIENCE_S, Refused, compare, judge
@@ -83,7 +83,9 @@ class Callers:
         started, blows, cause = time.monotonic(), self.blows, ""
         try:
             wrong = +work.call(rows)
-        except (BatchwellError, TimeoutError) as error:
+        except Refused:
+            raise
+        except Exception as error:
             wrong = Counter({"hung" if isinstance(error, TimeoutError) else "lost": len(rows)})
             cause = f"{type(error).__name__}: {error}"
         blows = self.blows - blows
