@@ -1,5 +1,6 @@
 """A detached file job. It runs in a child process, so that the worker stays light."""
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ import msgspec
 from batchwell.errors import RedisUnavailableError
 from batchwell.store import names
 from batchwell.store.records import Stale
-from batchwell.system.processes import how_it_ended
+from batchwell.system.processes import die_with_parent, how_it_ended
 from tasks.base import app
 from worker_config.celery_ext import endings
 from worker_config.runner import Requeue
@@ -50,7 +51,13 @@ def _run(host: "Host", id: str, plan: str, lease: str | None) -> int:
     with tempfile.TemporaryFile() as order:
         order.write(msgspec.json.encode([id, plan, *roots]))
         order.seek(0)
-        process = subprocess.Popen(command, stdin=order, start_new_session=True)
+        process = subprocess.Popen(
+            command,
+            stdin=order,
+            start_new_session=True,
+            # Before its imports, as it would outlive a worker that died during them.
+            preexec_fn=lambda: die_with_parent(signal.SIGKILL),
+        )
     with process:
         try:
             while process.returncode is None:
