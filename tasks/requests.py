@@ -12,11 +12,13 @@ from batchwell.store.payloads import names_in
 from batchwell.store.queues import FALLBACK_HEADER
 from batchwell.store.records import Order, Stale
 from batchwell.submit import dispatch
+from batchwell.submit.sending import Stalled
 from tasks.base import app
 from worker_config.celery_ext import endings
 from worker_config.celery_ext.infer import Infer
 from worker_config.celery_ext.task import BatchTask
 from worker_config.intake.attempt import Attempt
+from worker_config.runner import Requeue
 
 
 @app.task(base=Infer, name=names.INFER, shared=False, typing=False)
@@ -94,6 +96,9 @@ def _send_again(batch: Any, *arguments: Any, **changes: Any) -> Stale:
     options = app.current_task.request.as_execution_options() | changes
     options["headers"] = dict(options["headers"] or {})
     options["headers"].pop(FALLBACK_HEADER, None)
-    dispatch.send(app, batch, *arguments, **options)
+    try:
+        dispatch.send(app, batch, *arguments, **options)
+    except Stalled:
+        raise Requeue from None
     app.store.payloads.free(names_in(batch))
     return Stale()

@@ -263,3 +263,12 @@ def test_a_pipelines_job_outlives_a_stall_while_a_step_is_sent(site):
     site.configure(f'{PROBE}[models.line]\nkind = "pipeline"\nsteps = ["probe"]\nchunk_rows = 8')
     site.worker(app="stalls")
     assert column(site.client.infer(ROWS[:16], "line", timeout=60)) == ROWS[:16]
+
+
+def test_a_job_is_planned_again_if_the_worker_that_plans_it_stalls(site):
+    site.write("stalls.py", STALLS)
+    job = site.client.submit(ROWS)
+    site.worker(app="stalls")
+    assert column(job.get(60)) == ROWS
+    job.forget()
+    until(lambda: not site.keys("batchwell:payload:", "batchwell:backlog:"))

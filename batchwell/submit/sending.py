@@ -25,6 +25,10 @@ _SENDERS_LEASES = 2
 _FOLLOWERS = ("chain", "chord", "link", "link_error")
 
 
+class Stalled(Exception):
+    """A worker stalled while it planned a job. The job still waits, to be planned again."""
+
+
 class Sending:
     def __init__(
         self,
@@ -159,6 +163,8 @@ class Sending:
         if record and record.order.label != order.label:
             self._app.backend.free(self._id, order)  # Another worker is sending it.
             return
+        if order.replaces and record and not record.has_ended:
+            raise Stalled
         raise (record and record.error) or LostError(
             "The job was dropped while it was being sent: this process stalled, or Redis lost "
             "its data. Send it again."
@@ -167,7 +173,7 @@ class Sending:
     def _undo(self, order: Order, error: BaseException) -> None:
         if order.replaces and isinstance(error, BatchwellError):
             self._app.backend.withdraw(self._id, error)  # It was accepted, and someone waits.
-        else:
+        elif not isinstance(error, Stalled):
             self._store.records.delete(self._id)  # So that it can be sent again under this id.
         self._app.backend.free(self._id, order)
 
