@@ -10,7 +10,7 @@ import msgspec
 import pandas as pd
 import psutil
 import pytest
-from harness import DESCRIBES, FILE_MODELS, new_site, until
+from harness import DESCRIBES, FILE_MODELS, is_gone, new_site, until
 from rows import beside, committed, json_lines, numbered, vectors, write_csv
 
 from batchwell import BatchwellError, ConfigError, InputError, StorageError
@@ -192,6 +192,25 @@ def test_a_detached_job_whose_worker_died_just_after_finishing_it_is_done(cluste
         until(lambda: reports.get(id).has_ended)
         report = reports.get(id)
     assert (report.state, report.done, output.stat().st_mtime_ns) == ("done", 5, written)
+
+
+def test_a_detached_jobs_process_dies_with_its_worker_before_it_has_imported_anything(site):
+    site.configure('read_roots = ["."]\nwrite_roots = ["."]' + FILE_MODELS)
+    (site.folder / "slow").mkdir()
+    hang = """
+        import os, pathlib, sys, time
+
+        if "batchwell.files" in sys.orig_argv:
+            pathlib.Path(f"driver-{os.getpid()}").touch()
+            time.sleep(120)
+    """
+    site.write("slow/sitecustomize.py", hang)
+    worker = site.worker(PYTHONPATH=str(site.folder / "slow"))
+    numbered(site.folder / "in.csv", 5)
+    site.start("batchwell", "run", "in.csv", "-o", "out.jsonl", "--detach")
+    (mark,) = until(lambda: list(site.folder.glob("driver-*")))
+    worker.kill()
+    until(lambda: is_gone(int(mark.name.removeprefix("driver-"))), 30)
 
 
 def test_a_worker_that_wakes_does_not_take_its_detached_job_back(site):

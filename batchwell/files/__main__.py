@@ -1,7 +1,6 @@
 """The process in which a worker runs a detached job, which the worker sends on standard input."""
 
 import math
-import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +11,9 @@ from batchwell.celery_ext.app import App
 from batchwell.config.roots import Roots
 from batchwell.errors import BatchwellError
 from batchwell.files import job, plan
-from batchwell.system.processes import die_with_parent
 
 
 def main() -> None:
-    die_with_parent(signal.SIGKILL)
     id, asked, folder, read_roots, write_roots = msgspec.json.decode(sys.stdin.buffer.read())
     access = job.Access(
         Roots.of("read_roots", read_roots, Path(folder)),
