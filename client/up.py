@@ -57,7 +57,7 @@ def up(
         Path | None,
         typer.Option(
             metavar="FOLDER",
-            help="Where. Default: one for this config and --model, in ~/.local/share/batchwell.",
+            help="Where. Default: one for this config and model, in ~/.local/share/batchwell.",
         ),
     ] = None,
 ) -> None:
@@ -79,7 +79,7 @@ def up(
     terminal.stop_as_by_ctrl_c()
     with suppress(KeyboardInterrupt), HealingCluster(commands, url, _report) as cluster:
         if not configured:
-            folder = _redis_folder(redis_data, model, cluster) if persist else None
+            folder = _redis_folder(redis_data, model, kind, cluster) if persist else None
             cluster.start_redis(redis_port, folder)
         _say(f"Ready: {', '.join(cluster.start_workers())} on {Address.parse(url)}")
         if not configured and url != DEFAULT_URL:
@@ -103,9 +103,11 @@ def _report(event: str) -> None:
         print(time.strftime("[%Y-%m-%d %H:%M:%S]"), event, file=sys.stderr, flush=True)
 
 
-def _redis_folder(asked: Path | None, model: str | None, stack: ExitStack) -> Path | None:
+def _redis_folder(
+    asked: Path | None, model: str | None, kind: str | None, stack: ExitStack
+) -> Path | None:
     """None if the usual one cannot be written: the rest works without it."""
-    choices = iter([asked]) if asked else redis_folder.usual(model)
+    choices = iter([asked]) if asked else redis_folder.usual(model, kind)
     try:
         folder = stack.enter_context(redis_folder.claim(choices))
     except (OSError, RuntimeError) as error:  # The second is for a user who has no home.
@@ -114,7 +116,7 @@ def _redis_folder(asked: Path | None, model: str | None, stack: ExitStack) -> Pa
         _say(f"Redis's data: in memory only ({error}). Name a folder with --redis-data.")
         return None
     _say(f"Redis's data: {folder}")
-    if not asked and folder != (first := next(redis_folder.usual(model)).resolve()):
+    if not asked and folder != (first := next(redis_folder.usual(model, kind)).resolve()):
         _say(f"Another `batchwell up` is using the usual folder, {first}.")
     return folder
 
@@ -124,7 +126,7 @@ def _usual_store(port: int) -> str:
     # Two clusters on one store would each run its batches, and no two have the same port.
     folder = environment.data() / f"files-{port}"
     try:
-        (folder := folder.expanduser()).mkdir(parents=True, exist_ok=True)
+        (folder := folder.expanduser()).mkdir(0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except (OSError, RuntimeError):  # The second is for a user who has no home.
         why = f"{places.shown(str(folder))} cannot be written"

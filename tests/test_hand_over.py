@@ -109,3 +109,11 @@ def test_a_free_lock_from_another_machine_proves_nothing(site, holder, monkeypat
     monkeypatch.setattr(life_locks, "machine", lambda: "another")
     holder.look()
     assert site.redis.zcard("batchwell:leases") == 2
+
+
+def test_a_damaged_file_proves_nothing_and_stops_nothing(site, holder):
+    holder.lock.with_name(f"{holder.lock.name}d").write_bytes(b"\xff")
+    holder.kill()
+    holder.wait()
+    holder.look()
+    assert site.redis.zcard("batchwell:leases") == 1

@@ -106,9 +106,12 @@ def test_results_and_queued_work_outlive_ctrl_c_sigkill_and_a_torn_write(site):
     server = child(second, "-server ")
     second.kill()
     until(lambda: is_gone(server.pid))
-    tear(Path(second.data))
+    tear(folder := Path(second.data))
+    (unfinished := folder / "temp-rewriteaof-bg-7.aof").touch()
     third = start(site, *ALONE, "-Q", "cpu")
     assert first.data == second.data == third.data and "torn write" in third.log()
+    assert not unfinished.exists()
+    assert {file.stat().st_mode & 0o777 for file in folder.rglob("*.aof")} == {0o600}
     with Client(third.url) as client:
         assert column(client.job(done.id).get(60)) == [1]
         assert column(client.job(queued.id).get(60)) == list(range(40))
@@ -136,7 +139,7 @@ def test_two_clusters_never_share_a_folder(tmp_path, monkeypatch):
             pass
     with claim(usual(None)) as again:
         assert again == first
-    assert next(usual("a-model")) != first
+    assert len({first, next(usual("a-model")), next(usual("a-model", "embed"))}) == 3
     monkeypatch.setenv("BATCHWELL_CONFIG", "another.toml")
     assert next(usual(None)) != first
 

@@ -33,13 +33,15 @@ class HealingCluster(ExitStack):
         redis = RedisServer(Path(scratch), port, *(redis_folder.flags(folder) if folder else ()))
 
         def start() -> Child:
-            if folder and (repair := redis_folder.repair(folder, redis.program)):
-                self._say(repair)
+            if folder:
+                redis_folder.drop_unfinished_rewrites(folder)
+                if repair := redis_folder.repair(folder, redis.program):
+                    self._say(repair)
             return redis.start()
 
         def cause() -> str | None:
-            if not redis.is_ready():
-                return "Its log ends: " + redis.log().strip().rpartition("\n")[2]
+            if not redis.is_ready() and (log := redis.log().strip()):
+                return "Its log ends: " + log.rpartition("\n")[2]
             return None if folder else "What it held is lost."
 
         self._start(Service("Redis", start, redis.is_ready, cause), needs_one=True)

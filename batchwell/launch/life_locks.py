@@ -50,7 +50,7 @@ def hand_over_from_the_dead(store: Store) -> None:
                     continue
                 if not lock_descriptor(file.fileno(), blocking=False):
                     continue
-            except OSError:
+            except (OSError, UnicodeError):
                 continue
             holder = path.name.removeprefix(prefix)
             store.registry.mark_lost(holder)  # First, so that callers stop choosing it.

@@ -18,14 +18,15 @@ from batchwell.errors import ConfigError
 FSYNC = "everysec"
 
 
-def usual(model: str | None) -> Iterator[Path]:
+def usual(model: str | None, kind: str | None = None) -> Iterator[Path]:
     """The first choice, and then those for further clusters that run beside that one.
 
     Each config file has its own, as other models would fail its queued work, or answer it wrongly.
     """
     config = settings.config_path()
     project = (config or Path("batchwell.toml")).resolve()
-    digest = hashlib.sha256(os.fsencode(f"{project}\n{model or ''}")).hexdigest()[:8]
+    served = " ".join(filter(None, [model, kind]))
+    digest = hashlib.sha256(os.fsencode(f"{project}\n{served}")).hexdigest()[:8]
     name = re.sub(r"[^\w.-]", "", project.parent.name, flags=re.ASCII)[:40]
     first = environment.data().expanduser() / f"redis-{name}-{digest}"
     yield first
@@ -48,6 +49,12 @@ def flags(folder: Path, fsync: str = FSYNC) -> list[str]:
     return ["--dir", str(folder), "--appendonly", "yes", "--appendfsync", fsync]
 
 
+def drop_unfinished_rewrites(folder: Path) -> None:
+    """A Redis that is killed as it rewrites its file leaves a copy of its data, for ever."""
+    for file in folder.glob("temp-rewriteaof-*.aof"):
+        file.unlink(missing_ok=True)
+
+
 def repair(folder: Path, program: str) -> str | None:
     """Cut the file to which Redis last wrote at its first damaged entry, and say so.
 
@@ -57,6 +64,7 @@ def repair(folder: Path, program: str) -> str | None:
     if not file.exists() or _check(program, file):
         return None
     size, copy = file.stat().st_size, folder / "damaged.aof"
+    copy.touch(0o600)
     shutil.copyfile(file, copy)
     if not _check(program, "--fix", file):
         copy.unlink()

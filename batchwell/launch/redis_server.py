@@ -37,7 +37,8 @@ class RedisServer:
     def start(self) -> Child:
         self._log.parent.mkdir(0o700, exist_ok=True)  # Old temporary folders get cleaned away.
         self._log.write_text("")
-        return Child("Redis", self._command, cwd=self._log.parent)
+        # Its files hold callers' rows, and may go in a folder that other users can open.
+        return Child("Redis", self._command, cwd=self._log.parent, umask=0o077)
 
     def is_ready(self, *_: object) -> bool:
         # The log is read, and not the port, where another process might be listening.
