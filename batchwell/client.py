@@ -241,15 +241,8 @@ class Client:
         return mapping.run(self._app, table, model, params, options, on_progress, error_column)
 
     def jobs(self) -> list[JobReport]:
-        """The jobs that are running, and the file jobs that have ended within `retention_s`.
-
-        They are everybody's, so they have no notes, and each `error` is only its summary.
-        """
+        """The jobs that are running, and the file jobs that have ended within `retention_s`."""
         return job_list.collect(self._app.store)
-
-    def report(self, id: str) -> JobReport:
-        """One job, with its notes and the whole of its error."""
-        return job_list.find(self._app.store, id)
 
     def cancel(self, id: str) -> bool:
         """Stop a file job, or any other work. False if it had succeeded or failed already."""

@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from batchwell import Client, JobReport
+from batchwell.celery_ext.app import App
 from batchwell.config import address
 from batchwell.errors import BatchwellError, RedisUnavailableError, UnknownIdError
 from batchwell.files import figures
 from batchwell.launch import private
+from batchwell.results import job_list
 from client import progress, terminal
 
 
@@ -23,6 +25,8 @@ def jobs(
     if as_json:
         terminal.print_json(reports)
         return
+    if not id:  # The table has everybody's jobs.
+        reports = [report.for_anyone() for report in reports]
     table = terminal.table(
         "Job", "State", "Model", "Output", numbers=("Rows", "Failed", "Rows/s", "Left")
     )
@@ -52,7 +56,7 @@ def cancel(id: Annotated[str, typer.Argument(help="From `jobs`, the API or Flowe
     with Client(_private_url(id)) as client:
         if not client.cancel(id):
             try:
-                state: str = client.report(id).state
+                state: str = _one_job(id).state
             except UnknownIdError:  # A result outlives its record.
                 state = client.job(id).progress().state
             raise BatchwellError(f"{id} has ended already: it is {state}.")
@@ -61,8 +65,8 @@ def cancel(id: Annotated[str, typer.Argument(help="From `jobs`, the API or Flowe
 
 def _one_job(id: str) -> JobReport:
     try:
-        with Client(_private_url(id)) as client:
-            return client.report(id)
+        with App.for_caller(_private_url(id)) as app:
+            return job_list.find(app.store, id)
     except RedisUnavailableError:
         if address.configured_redis_url():
             raise

@@ -337,8 +337,7 @@ def test_a_job_says_why_it_waits_for_a_server(site, server, tmp_path):
         input = numbered(tmp_path / "in.csv", 5)
         process = site.start("batchwell", "run", input, "-o", tmp_path / "out.csv")
         until(lambda: "rows/s, Waiting for the model's server" in process.log())
-        (report,) = until(lambda: [r for r in site.client.jobs() if r.waiting])
-        assert report.waiting == "Waiting for the model's server."  # The rest may quote a row.
+        (report,) = until(lambda: [r for r in site.client.jobs() if "soon" in (r.waiting or "")])
         assert report.state == "waiting"
         assert "Back soon" in site.run("batchwell", "jobs", report.id).stdout
     finally:

@@ -14,6 +14,7 @@ from stored_work import revive_workers
 from batchwell import JobReport
 from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
+from batchwell.results import job_list
 from batchwell.store.registry import LOST_S, Registry
 from batchwell.store.reports import Reports
 from client.gateway.history import History
@@ -108,7 +109,9 @@ def test_a_report_of_release_0_1_is_listed_without_its_messages(site):
     for id, error in enumerate([spent, said]):
         report = JobReport(id=str(id), state="failed", error=error, notes=[said])
         Reports(site.redis).publish(report, "driver", ttl=60)
-    assert [(each.failed, each.error, each.notes) for each in site.client.jobs()] == [
+    assert [each.error for each in site.client.jobs()] == [spent, said]
+    listed = job_list.for_anyone(site.client._app.store)
+    assert [(each.failed, each.error, each.notes) for each in listed] == [
         (1920, "1,920 of 1,920 rows have failed. ValueError on row 0.", []),
         (0, "It failed.", []),
     ]

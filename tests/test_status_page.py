@@ -1,5 +1,6 @@
 """Running jobs from the status page, and what the lists of jobs may say."""
 
+import json
 import re
 import sys
 import threading
@@ -17,6 +18,7 @@ from stores import stored_batch
 from batchwell import ErrorBudgetError, JobReport
 from batchwell.batch_api.records import Fault
 from batchwell.batch_api.store import BatchStore
+from batchwell.results import job_list
 from batchwell.storage.places import Place
 
 MODELS = f"""
@@ -121,13 +123,13 @@ def test_a_job_sent_over_http_has_its_failures_and_time_left(site, screens):
 
     page.locator(job(id)).get_by_role("button", name="Cancel job").click()
     screens.show(f"{job(id)} .badge", "cancelled")
-    report = site.client.report(id)
+    report = job_list.find(site.client._app.store, id)
     assert (report.state, report.failed) == ("cancelled", 3)
     assert report.rows_per_s == pytest.approx(report.done / (report.ended - report.started))
     assert 0 < time.time() - report.started < 600
 
 
-def test_no_list_quotes_a_row_and_its_caller_gets_the_whole_message(site, screens):
+def test_only_a_program_or_one_who_names_the_job_gets_its_whole_message(site, screens):
     site.write("raises.txt", "raise\n" * 192)
     ends = site.folder / "raises.txt", site.folder / "raises.csv"
     with pytest.raises(ErrorBudgetError, match=r"192 of 192 .* secret"):
@@ -137,7 +139,7 @@ def test_no_list_quotes_a_row_and_its_caller_gets_the_whole_message(site, screen
     site.write("some.txt", "row\nraise\n")
     some = site.client.run(site.folder / "some.txt", site.folder / "some.jsonl", "probe")
     summary = "192 of 192 rows have failed. ValueError on 192 rows, first on row 0."
-    assert (report.failed, report.error) == (192, summary)
+    assert (report.failed, report.error_summary) == (192, summary)
     screens.show(f"{job(report.id)} .failed", "192")
     screens.show(f"{job(report.id)} summary", summary)
     screens.show(f"{job(sent)} summary", "failed", "ValueError on row 20.")
@@ -148,13 +150,17 @@ def test_no_list_quotes_a_row_and_its_caller_gets_the_whole_message(site, screen
     assert re.search(rf"{report.id} +failed .* of 192 +192 ", printed) and summary in printed
     served = site.http.get("/v1/jobs").text
     assert summary in served
-    as_json = site.run("batchwell", "jobs", "--json").stdout
-    for listed in (printed, served, as_json, site.http.get("/pages/status.json").text):
+    for listed in (printed, served, site.http.get("/pages/status.json").text):
         assert "secret" not in listed
     for id in (report.id, sent):
         assert "secret" in site.http.get(f"/v1/jobs/{id}").json()["error"]
     assert "secret" in site.run("batchwell", "jobs", report.id).stdout
-    assert "secret" in some.notes[-1] == site.client.report(some.id).notes[-1]
+    as_json = {
+        each["id"]: each for each in json.loads(site.run("batchwell", "jobs", "--json").stdout)
+    }
+    assert "secret" in report.error == as_json[report.id]["error"]
+    (again,) = (each for each in site.client.jobs() if each.id == some.id)
+    assert "secret" in some.notes[-1] == again.notes[-1] == as_json[some.id]["notes"][-1]
 
 
 def test_a_job_is_found_with_its_tokens_reuse_and_reason_to_wait(site, screens):

@@ -132,9 +132,7 @@ def test_a_failed_file_job_says_why(site):
     id = load(site, "file-failed")
     (report,) = site.client.jobs()
     assert report.state == "failed" and not site.client.cancel(id)
-    assert (report.failed, report.notes) == (1, [])
-    assert report.error == "1 of 3 rows have failed. An error on row 1."
-    assert site.client.report(id).error == (
+    assert report.error == (
         "1 of 3 rows have failed, and --max-errors is 0. They are listed in "
         f"{site.folder}/out.jsonl.errors.jsonl. Row 1: Model 'doubles' failed: {TOO_LARGE}"
     )

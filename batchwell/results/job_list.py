@@ -14,21 +14,23 @@ from batchwell.store.store import Store
 
 
 def collect(store: Store, with_ended_batches: bool = False) -> list[JobReport]:
-    """File jobs for as long as results are kept, and then batches that have not ended.
-
-    A list has everybody's jobs, so it holds nothing that may quote a row.
-    """
+    """File jobs for as long as results are kept, and then batches that have not ended."""
     files = [_with_wait(store, report) for report in store.reports.all()]
     batches = [
         _of_batch(store, id, *found)
         for id, found in store.records.listed_jobs(with_ended_batches).items()
         if found[0].order.kind is WorkKind.JOB
     ]
-    return [report.for_anyone() for report in files + batches]
+    return files + batches
+
+
+def for_anyone(store: Store, with_ended_batches: bool = False) -> list[JobReport]:
+    """For a list that shows everybody's jobs, and so must hold nothing that may quote a row."""
+    return [report.for_anyone() for report in collect(store, with_ended_batches)]
 
 
 def find(store: Store, id: str) -> JobReport:
-    """One job, with its notes and the whole of its error."""
+    """One job, even a batch that has ended."""
     if report := store.reports.get(id):
         return _with_wait(store, report)
     if found := store.records.with_figures([id]).get(id):

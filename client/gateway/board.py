@@ -71,7 +71,7 @@ class Board:
         lost = await asyncio.to_thread(store.registry.lost)
         if now >= self._jobs_due:
             self._jobs_due = now + _JOBS_EVERY_S
-            jobs = await asyncio.to_thread(job_list.collect, store, with_ended_batches=True)
+            jobs = await asyncio.to_thread(job_list.for_anyone, store, with_ended_batches=True)
         # A report may have lapsed between the two reads.
         live = [worker for worker in workers if all(worker.name != each.name for each in lost)]
         self.known, self.trouble = Known(now, live, lost, queues, jobs), None

@@ -9,13 +9,14 @@ import msgspec
 from msgspec import Meta
 
 import batchwell
-from batchwell import BatchwellError, Client, JobReport, UnknownIdError
+from batchwell import BatchwellError, JobReport, UnknownIdError
 from batchwell.api.refusals import Refusal
 from batchwell.data import batches
+from batchwell.results import job_list
 from batchwell.results.waiter import Deadline
 from batchwell.store import reports
 from client.gateway import plain, replies
-from client.gateway.gateway import STOPPING
+from client.gateway.gateway import STOPPING, Gateway
 from client.gateway.replies import EVENTS, Reply
 from client.gateway.routes import Call, Routes
 
@@ -54,7 +55,7 @@ async def list_jobs(call: Call) -> Reply:
 
     They are everybody's, so an `error` here has only its cause's type and the row's number.
     """
-    found = await asyncio.to_thread(call.gateway.client.jobs)
+    found = await asyncio.to_thread(job_list.for_anyone, call.gateway.app.store)
     return replies.of(JobList(list(map(_of_report, found))))
 
 
@@ -126,14 +127,14 @@ async def _batch_job(call: Call) -> batchwell.Job:
 
 
 async def _status(call: Call) -> Job:
-    return await asyncio.to_thread(_find, call.gateway.client, _id(call))
+    return await asyncio.to_thread(_find, call.gateway, _id(call))
 
 
-def _find(client: Client, id: str) -> Job:
+def _find(gateway: Gateway, id: str) -> Job:
     try:
-        found = client.job(id)
+        found = gateway.client.job(id)
     except UnknownIdError:
-        return _of_report(client.report(id))
+        return _of_report(job_list.find(gateway.app.store, id))
     progress = found.progress()
     job = Job(id, progress.state, progress.done, progress.total)
     if job.state == "failed":
