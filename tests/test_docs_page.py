@@ -65,6 +65,7 @@ def test_each_model_is_listed_with_a_command_that_works(site, screens):
     screens.show("#models", *OUTPUTS)
     screens.show("#viewer", "/v1/infer")
     screens.require_fit()
+    expect(screens[0].locator("#models .covered").first).to_have_css("color", "rgba(0, 0, 0, 0)")
     listed = screens[0].locator("#models details").all()
     commands = {each.locator("strong").inner_text(): each.locator("pre") for each in listed}
     found = {name: outputs_of(site, pre.text_content()) for name, pre in commands.items()}

@@ -6,15 +6,21 @@ import { badge, note } from "./parts.js";
 
 // Beyond this a body goes on standard input, as one argument may hold only so much.
 const LONGEST_ARGUMENT = 50_000;
+const NEXT_LINE = " \\\n  ";
 const GUESS = "Its predictor has no `example`, so this sends a text. Put a row of your own in its place.";
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
+// The key is copied with the command, but is kept from anyone who only sees the screen.
+function header(key) {
+  if (!key) return ['-H "Authorization: Bearer $BATCHWELL_API_KEY"'];
+  return ["-H 'Authorization: Bearer ", tag("span", { class: "covered" }, quoted(key).slice(1, -1)), "'"];
+}
+
 function command(body, { needs_key, key }) {
-  const header = key ? quoted(`Authorization: Bearer ${key}`) : '"Authorization: Bearer $BATCHWELL_API_KEY"';
   const json = JSON.stringify(body);
   const data = json.length > LONGEST_ARGUMENT ? `-d @- <<'JSON'\n${json}\nJSON` : `-d ${quoted(json)}`;
-  return [`curl ${quoted(address("v1/infer").href)}`, needs_key && `-H ${header}`, data].filter(Boolean).join(" \\\n  ");
+  return [`curl ${quoted(address("v1/infer").href)}`, NEXT_LINE, ...(needs_key ? [...header(key), NEXT_LINE] : []), data];
 }
 
 export function modelList(about) {
@@ -24,7 +30,7 @@ export function modelList(about) {
       "details",
       { open: at === 0 && "" },
       tag("summary", {}, tag("strong", {}, name), tag("span", { class: "quiet" }, kind), !ready && badge("unserved")),
-      tag("pre", {}, command(bodies["/v1/infer"], about)),
+      tag("pre", {}, ...command(bodies["/v1/infer"], about)),
       ready && is_guess && note(GUESS),
     ),
   );
