@@ -10,6 +10,8 @@ from batchwell.store.registry import WorkerReport
 
 # Work may be pinned to a queue with no worker. These are checked to avoid scanning all of Redis.
 _LIKELY_QUEUES = ["cpu", *(f"gpu{number}" for number in range(16))]
+# Jobs only add the queues that no report or likely name leads to, so a sample of them will do.
+_MOST_ORDERS = 50
 
 
 class QueueDepth(NamedTuple):
@@ -21,7 +23,7 @@ class QueueDepth(NamedTuple):
 
 def survey(app: App, workers: list[WorkerReport], models: Iterable[str] = ()) -> list[QueueDepth]:
     """The usual queues of these workers and models, and any other in which messages wait."""
-    orders = [record.order for record in app.store.records.unfinished_jobs().values()]
+    orders = app.store.records.some_unfinished_orders(_MOST_ORDERS)
     served = sorted({worker.queue for worker in workers})
     devices = list(dict.fromkeys(served + _LIKELY_QUEUES + [o.queue for o in orders if o.queue]))
     models = sorted({*models, *(model for worker in workers for model in worker.chunk_rows)})

@@ -357,6 +357,12 @@ class Records:
     def unfinished_jobs(self) -> dict[str, Record]:
         return {id: record for id, (record, _) in self.listed_jobs().items()}
 
+    def some_unfinished_orders(self, most: int) -> list[Order]:
+        """Chosen at random if there are more."""
+        ids: Any = self._server.srandmember(self._server.key("batchwell:jobs"), most)
+        found = self.with_figures([id.decode() for id in ids])
+        return [record.order for record, _ in filter(None, found.values())]
+
     def listed_jobs(self, with_ended: bool = False) -> dict[str, tuple[Record, Figures]]:
         """The jobs, sections and queries that have not ended, and if asked the last jobs to end."""
         index = self._server.key("batchwell:jobs")

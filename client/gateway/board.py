@@ -14,8 +14,8 @@ from client.gateway.history import History
 from client.queue_depths import QueueDepth
 
 SAMPLE_EVERY_S = 2
-# There may be thousands of jobs, so they are read less often while no page is open.
-_JOBS_EVERY_S = 10
+# While no page is open, the jobs are read only in case Redis goes. There may be thousands.
+_JOBS_EVERY_S, _MOST_JOBS_PER_S = 10, 50
 _PATIENCE_S = 4
 
 
@@ -26,6 +26,8 @@ class Known(NamedTuple):
     lost: list[WorkerReport]
     queues: list[QueueDepth]
     jobs: list[JobReport]
+    jobs_at: float
+    """When the jobs were read, which may be earlier than the rest."""
 
 
 class Board:
@@ -35,11 +37,11 @@ class Board:
         self.trouble: str | None = None
         """Why `known` is old."""
         self.history = History()
-        self._jobs_due = 0.0
+        self._wants_jobs = True
         self._reading: asyncio.Task[None] | None = None
 
     async def refresh(self) -> None:
-        self._jobs_due = 0.0
+        self._wants_jobs = True
         await self._await_reading()
 
     async def keep_history(self) -> NoReturn:
@@ -67,12 +69,12 @@ class Board:
             self.trouble = trouble
             return
         store, now = self._app.store, time.monotonic()
-        jobs = self.known.jobs if self.known else []
+        jobs, jobs_at = (self.known.jobs, self.known.jobs_at) if self.known else ([], now)
         lost = await asyncio.to_thread(store.registry.lost)
-        if now >= self._jobs_due:
-            self._jobs_due = now + _JOBS_EVERY_S
+        if self._wants_jobs or now - jobs_at >= max(_JOBS_EVERY_S, len(jobs) / _MOST_JOBS_PER_S):
             jobs = await asyncio.to_thread(job_list.for_anyone, store, with_ended_batches=True)
+            jobs_at, self._wants_jobs = now, False
         # A report may have lapsed between the two reads.
         live = [worker for worker in workers if all(worker.name != each.name for each in lost)]
-        self.known, self.trouble = Known(now, live, lost, queues, jobs), None
+        self.known, self.trouble = Known(now, live, lost, queues, jobs, jobs_at), None
         self.history.count(now, live + lost)

@@ -22,7 +22,7 @@ from client.gateway.routes import Call, Routes
 routes = Routes("Pages")
 
 _MOST_JOBS, _MOST_ENDED_JOBS, _MOST_BATCHES = 50, 10, 20
-_NOTHING = Known(0.0, [], [], [], [])
+_NOTHING = Known(0.0, [], [], [], [], 0.0)
 
 
 @routes.add("GET", "/pages/status.json", is_polled=True)
@@ -38,7 +38,7 @@ async def status(call: Call) -> Reply:
             "version": __version__,
             "flower_url": gateway.options.flower_url,
             "trouble": board.trouble,
-            "age_s": board.known and now - known.at,
+            "age_s": board.known and now - known.jobs_at,
             "in_flight": len(gateway.in_flight),
             "workers": [*map(_worker, known.workers), *map(_lost_worker, known.lost)],
             "models": _models(known, board.history),
