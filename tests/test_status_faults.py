@@ -8,6 +8,7 @@ from contextlib import ExitStack
 import msgspec
 import pytest
 from harness import PROBE, new_site, until
+from playwright.sync_api import expect
 from screens import opened
 from stored_work import revive_workers
 
@@ -17,6 +18,7 @@ from batchwell.launch.redis_server import private_redis
 from batchwell.results import job_list
 from batchwell.store.registry import LOST_S, Registry
 from batchwell.store.reports import Reports
+from client import queue_depths
 from client.gateway.history import History
 
 MODELS = f"""{PROBE}queues = ["gpu0"]
@@ -92,6 +94,8 @@ def test_a_job_waits_for_a_worker_and_an_outage_leaves_the_last_state(tmp_path, 
             screens.show("#trouble", "Nothing is known")
             screens.show("#jobs", "Not known")
             screens.require_fit()
+            screens[0].get_by_role("link", name="API").click()
+            expect(screens[0].locator("#models")).to_have_text("Not known.")
 
 
 @pytest.mark.parametrize("state", ["queued", "running", "interrupted"])
@@ -115,6 +119,19 @@ def test_a_report_of_release_0_1_is_listed_without_its_messages(site):
         (1920, "1,920 of 1,920 rows have failed. ValueError on row 0.", []),
         (0, "It failed.", []),
     ]
+
+
+def test_a_survey_of_the_queues_does_not_read_every_job(site):
+    revive_workers(site)
+    for _ in range(200):
+        site.client.submit([1] * 80, "doubles")
+
+    def reads():
+        return site.redis.statistics("commandstats").get("cmdstat_hmget", {"calls": 0})["calls"]
+
+    before, queues = reads(), queue_depths.survey(site.client._app, [])
+    assert reads() - before == 50
+    assert [queue.name for queue in queues if queue.depth] == ["batchwell.bulk.doubles"]
 
 
 def test_a_lost_worker_is_set_aside_and_then_forgotten(site):

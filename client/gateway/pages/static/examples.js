@@ -24,7 +24,7 @@ function command(body, { needs_key, key }) {
 }
 
 export function modelList(about) {
-  if (!about.models.length) return [note("No worker is up, so no model is known.")];
+  if (!about.models.length) return [note(about.trouble ? "Not known." : "No worker is up, so no model is known.")];
   return about.models.map(({ name, kind, ready, bodies, is_guess }, at) =>
     tag(
       "details",
