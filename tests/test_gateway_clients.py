@@ -286,15 +286,19 @@ def test_a_deadline_that_falls_during_a_write_spares_the_rest_of_the_stream(site
 
 
 def test_a_grpc_caller_who_leaves_cancels_the_work(site, streamed):
+    def new_records():
+        return set(site.keys("batchwell:record:")) - before
+
+    before = set(site.keys("batchwell:record:"))  # Of the jobs that other tests have sent.
     gate, inputs = site.gate(), streamed.inputs(x=np.array([1]))
     call = streamed.client.async_infer(
         "probe", inputs, lambda result, error: None, parameters=gate.params
     )
     streamed.client.async_stream_infer("probe", inputs, parameters=gate.params)
-    until(lambda: len(site.keys("batchwell:record:")) == 2)
+    until(lambda: len(new_records()) == 2)
     call.cancel()
     streamed.client.stop_stream(cancel_requests=True)
-    until(lambda: not site.keys("batchwell:record:"))
+    until(lambda: not new_records())
     gate.open()
 
 

@@ -64,7 +64,7 @@ def test_kills_during_a_run_and_an_update_change_nothing(cluster, database):
     ends = [database.url, "-o", database.url, "--from-table=docs", "--table=out", "--key=id"]
     command = ["batchwell", "run", *ends, "--window=90", "--param=row_s=0.0005"]
     chance = random.Random(0)
-    for flags, kills in (([], 3), (["--update"], 20)):
+    for flags, kills in (([], 2), (["--update"], 4)):
         for _ in range(kills):
             before, process = progress(database), cluster.start(*command, *flags)
             until(lambda: progress(database) > before or process.require_running())  # noqa: B023

@@ -86,7 +86,7 @@ class Driver:
         report = self._report
         self._window = window = Window(self._app, report.id, pinned, workload, self.causes, pacing)
         with closing(window):
-            report.model = pacing.model
+            report.model, report.total = pacing.model, workload.total
             self._reporter.start_clock(partial(self._refresh, workload, window))
             try:
                 for each in window.outcomes(self._reporter.check):

@@ -25,6 +25,7 @@ STAND_INS = {
     'batchwell.local("HuggingFaceTB/SmolLM2-135M-Instruct")': "batchwell.Client()",
     "schema=Triage)": 'schema=Triage, model="llm")',
     "sample.csv --model HuggingFaceTB/SmolLM2-135M-Instruct": "sample.csv --model llm",
+    "teams.csv --model HuggingFaceTB/SmolLM2-135M-Instruct": "teams.csv --model llm",
     # The same work, but less of it.
     "--rate 50": "--rate 50 --duration 1",
     "--count 8": "--count 1",

@@ -13,8 +13,8 @@ from client.gateway.oip import datatypes
 OIP_PATHS = ("/v2/models/{model}/infer", "/v2/models/{model}/versions/{version}/infer")
 
 _PARAMS: dict[str | None, dict[str, Any]] = {
-    "chat": {"max_new_tokens": 32},
-    "generate": {"max_new_tokens": 32},
+    "chat": {"max_new_tokens": 8},
+    "generate": {"max_new_tokens": 8},
     "zero-shot": {"labels": ["travel", "food"]},
 }
 _RERANK = {"query": "Where is Paris?", "documents": ["Paris is in France.", "Cats sleep a lot."]}
@@ -25,9 +25,9 @@ _OWN_ROUTES: dict[str | None, dict[str, dict[str, Any]]] = {
     "chat": {
         "/v1/chat/completions": {
             "messages": [{"role": "user", "content": "Name a colour."}],
-            "max_tokens": 32,
+            "max_tokens": 8,
         },
-        "/v1/completions": {"prompt": "The capital of France is", "max_tokens": 32},
+        "/v1/completions": {"prompt": "The capital of France is", "max_tokens": 8},
     },
 }
 
