@@ -189,6 +189,18 @@ def test_their_revoke_cancels_it(site, shop, size):
     gate.open()
 
 
+@SIZES
+def test_a_revoke_that_comes_before_the_step_is_routed_cancels_it(site, shop, size):
+    steps = shop.infer([1] * size, "probe", (log := site.log()).params) | shop.save.s()
+    last = steps.freeze()
+    last.parent.revoke()
+    until(lambda: f"revoked: {last.parent.id}" in site.ours.log())
+    steps.delay()
+    with pytest.raises(CancelledError):
+        shop.app.AsyncResult(last.id).get(timeout=60)
+    assert log.calls() == []
+
+
 def test_a_step_may_name_its_queue(site, shop):
     (shop.infer([1]).set(queue="gpu0") | shop.save.s().set(queue="io")).delay()
     until(lambda: site.redis.llen("io") == 1)

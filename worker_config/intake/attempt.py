@@ -70,7 +70,9 @@ class Attempt:
 
     def check(self, record: Record | None = None) -> None:
         """Raise the reason for which the work should not go on, if there is one."""
-        if self._request.id in self._revoked:
+        # A chunk looks for its job's id too. Celery only notes a revoke, and tells no backend, while
+        # a task with that id is running, such as the one that routes the job.
+        if self._request.id in self._revoked or self.id in self._revoked:
             self._app.backend.cancel(self.id)
             record = None
         record = record or self.record()
