@@ -70,8 +70,8 @@ class Attempt:
 
     def check(self, record: Record | None = None) -> None:
         """Raise the reason for which the work should not go on, if there is one."""
-        # A chunk looks for its job's id too. Celery only notes a revoke, and tells no backend, while
-        # a task with that id is running, such as the one that routes the job.
+        # A chunk looks for its job's id too. While a task with that id is running, such as the one
+        # that routes the job, Celery only notes a revoke and does not tell the backend.
         if self._request.id in self._revoked or self.id in self._revoked:
             self._app.backend.cancel(self.id)
             record = None
