@@ -5,7 +5,7 @@ import random
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -42,7 +42,8 @@ class Callers:
         self.stopped = threading.Event()
         self.rows: Counter[str] = Counter()
         self.answered: Counter[str] = Counter()
-        self.refused, self.longest_s = 0, 0.0
+        self.refused = 0
+        self.longest_s: defaultdict[str, float] = defaultdict(float)
         self.blows = 0
         """How often a worker has been killed or frozen so far."""
         self.given_up = 0
@@ -97,7 +98,7 @@ class Callers:
             self.given_up += is_given_up
             self.rows.update({} if is_given_up else wrong, rows=len(rows))
             self.answered[work.name] += not wrong
-            self.longest_s = max(self.longest_s, time.monotonic() - started)
+            self.longest_s[work.name] = max(self.longest_s[work.name], time.monotonic() - started)
 
     def _batch(self, rows: Any) -> Counter[str]:
         return judge(rows, self._outputs(rows, "known", _PARAMS))
