@@ -1,6 +1,7 @@
 """Redis as people run it. Each set-up serves a request and a job, and keeps its secrets."""
 
 import json
+import os
 import subprocess
 import tempfile
 import urllib.request
@@ -14,7 +15,7 @@ from harness import PROBE, column, new_site, program, until
 from batchwell import Client, ConfigError, RedisUnavailableError
 from batchwell.config.address import Address
 from batchwell.launch import children
-from batchwell.launch.redis_server import private_redis
+from batchwell.launch.redis_server import RedisServer, private_redis
 
 SECRET = "hunter2"
 PASSWORD, ENCODED = f"{SECRET}/@:;?", f"{SECRET}%2F%40%3A%3B%3F"
@@ -63,6 +64,20 @@ def test_a_password(tmp_path, port):
         with pytest.raises(RedisUnavailableError, match="Check the password") as caught:
             Client(url.replace("%3F", "")).infer([1])
         assert SECRET not in str(caught.value)
+
+
+def test_a_redis_that_is_reading_its_data_is_not_said_to_be_missing(tmp_path, port):
+    with private_redis(port, "--dir", str(tmp_path)), redis.Redis("127.0.0.1", port) as admin:
+        admin.mset({str(key): os.urandom(1024) for key in range(1000)})
+        admin.save()
+    slowly = ["--key-load-delay", "100000", "--loading-process-events-interval-bytes", "1024"]
+    server = RedisServer(tmp_path, port, *slowly).start()
+    try:
+        until(lambda: children.is_listening(port))
+        with pytest.raises(RedisUnavailableError, match="once it has read its data"):
+            Client(f"redis://127.0.0.1:{port}/0").infer([1])
+    finally:
+        children.stop([server])
 
 
 def test_an_acl_user_who_is_held_to_a_prefix(tmp_path, port):

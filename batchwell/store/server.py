@@ -178,6 +178,8 @@ def _advice(error: Exception) -> str:
         return "Check the password in BATCHWELL_REDIS_URL."
     if "CERTIFICATE" in str(error):
         return "Name the authority that signed it in the URL: ?ssl_ca_certs=/path/ca.pem."
+    if isinstance(error, redis.BusyLoadingError):
+        return "It has just started. Try again once it has read its data."
     if _is_from_a_replica(error):
         return "Point BATCHWELL_REDIS_URL at the primary."
     if isinstance(error, redis.ResponseError):
