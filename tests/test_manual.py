@@ -12,19 +12,25 @@ from harness import ROOT, new_site
 from manual import pages
 from manual.departures import NOT_RUN, STAND_INS
 from manual.pages import PAGES
-from manual.reader import PATIENCE_S, Reader
-from manual.scenes import CHURN, SCENES, SERVICE
+from manual.reader import PLAIN_UP, Reader
+from manual.scenes import CHURN, OTHER_MODELS, SCENES
+from manual.servers import PATIENCE_S, start_server
+
+from batchwell.launch import children
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
+    """A plain `batchwell up`, and a second worker with the other models that pages call."""
     with new_site(tmp_path_factory.mktemp("service")) as site:
-        site.configure(SERVICE)
+        (site.folder / "batchwell.toml").unlink()
+        site.write("others.toml", OTHER_MODELS)
         site.write("churn.py", CHURN)
-        worker = site.start_worker()
-        site.http = site.gateway()
+        worker = site.start_worker("gpu1", BATCHWELL_CONFIG="others.toml")
+        up, site.address = start_server(site, PLAIN_UP)
         site.await_ready(worker, PATIENCE_S)
         yield site
+        children.stop([up])
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if pages.blocks(page)])

@@ -1,7 +1,8 @@
 """Every way in which the tests depart from the manual as it is printed.
 
 Besides these, a server gets a free port on loopback, and `batchwell run` gets `--private` if no
-worker has its model. A test fails for an entry that no block uses.
+worker has its model. A plain `batchwell up` runs once, and the pages that print it share it. A test
+fails for an entry that no block uses.
 """
 
 # What a block says, and what is run in its place. {name} is an attribute of the Reader.
@@ -18,9 +19,12 @@ STAND_INS = {
     "make demo": "make -C {root} --old-file=setup demo BIN={bin} DEMO={folder}",
     # A tiny model with random weights, for one of 1.6 GB.
     "facebook/bart-large-mnli": "./tiny-nli",
-    # The shared service has one worker, and has these two models loaded.
+    # The shared service has these models loaded already, and the default model on gpu0 alone.
     'queue="gpu1"': 'queue="gpu0"',
-    "-o out.jsonl --model openai/whisper-tiny": "-o out.jsonl --model whisper",
+    "--model openai/whisper-tiny": "--model whisper",
+    'client = batchwell.local("sentence-transformers/all-MiniLM-L6-v2")': (
+        "client = batchwell.Client()"
+    ),
     "triage.parquet --model HuggingFaceTB/SmolLM2-135M-Instruct": "triage.parquet --model llm",
     'batchwell.local("HuggingFaceTB/SmolLM2-135M-Instruct")': "batchwell.Client()",
     "schema=Triage)": 'schema=Triage, model="llm")',

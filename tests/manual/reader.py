@@ -8,14 +8,15 @@ import subprocess
 import sys
 from functools import cached_property
 
-from harness import BIN, ROOT, until
+from harness import BIN, ROOT
 
 from batchwell.config import settings
 from batchwell.launch import children
 from manual import pages, unrun
 from manual.departures import NOT_RUN, STAND_INS
+from manual.servers import PATIENCE_S, start_server
 
-PATIENCE_S = 400  # A first start downloads and times its models.
+PLAIN_UP = ["batchwell", "up"]
 
 _NAMED = re.compile(r"# (\S+\.\w+)\n")
 _SERVERS = r"batchwell (up|serve|simulate)\b|(celery|python) .*\b(worker|flower)\b"
@@ -64,7 +65,7 @@ class Reader:
 
     @property
     def gateway(self):
-        return self._own_gateway or self._fixture("service").http.address
+        return self._own_gateway or self._fixture("service").address
 
     def block(self, language, number=0):
         return [each.text for each in pages.blocks(self.page) if each.language == language][number]
@@ -199,25 +200,14 @@ class Reader:
         return words[words.index("--model") + 1] in served if "--model" in words else bool(served)
 
     def _start(self, words, variables):
-        """A command that runs until it is stopped."""
-        port = children.free_port()
-        words = [word.replace("0.0.0.0", children.LOOPBACK) for word in words]
+        is_special = self._is_alone or variables or (self.folder / "batchwell.toml").exists()
+        if words == PLAIN_UP and not is_special:
+            return ""  # The shared service was started with this very command.
         if "up" in words or "worker" in words:
             self.leave_the_service()
-        if "up" in words or "serve" in words:
-            self._own_gateway, words = f"localhost:{port}", [*words, f"--port={port}"]
-            words += [f"--flower-port={children.free_port()}"] * ("up" in words)
-            sign = "Gateway: "
-        elif "flower" in words:
-            words, sign = [*words, f"--port={port}"], "Visit me at"
-        else:
-            sign = "Simulating" if "simulate" in words else None
-        variables = self._environment() | variables
-        server = self.site.start(*words, XDG_DATA_HOME=str(self.folder / "data"), **variables)
-        self._servers.append(server)
-        if sign:
-            until(lambda: server.require_running() or sign in server.log(), PATIENCE_S)
-        else:
-            self.site.await_ready(server, PATIENCE_S)
+        server, gateway = start_server(self.site, words, **self._environment() | variables)
+        if "flower" not in words:  # The site kills it. As it starts, it can miss a SIGTERM.
+            self._servers.append(server)
+        self._own_gateway = gateway or self._own_gateway
         self.said += server.log()
         return server.log()

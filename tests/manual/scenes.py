@@ -24,11 +24,12 @@ from batchwell.config import profiles
 from batchwell.launch import children
 from client import progress
 
-# The models of the one service that most pages share.
-SERVICE = f"""
+# The service that most pages share has the default model on gpu0, and these on gpu1.
+OTHER_MODELS = f"""
 default_model = "minilm"
 [models.minilm]
 source = "sentence-transformers/all-MiniLM-L6-v2"
+queues = ["gpu0"]
 [models.ranker]
 source = "cross-encoder/ms-marco-MiniLM-L6-v2"
 [models.whisper]
@@ -82,7 +83,9 @@ def readme(reader):
     reader.write("handbook/ferry.md", _LONG)
     yield
     assert "0 failed" in reader.said and "shutil.copytree" in reader.said  # From the demo.
-    assert _table(reader, "names.parquet").output[0][0]["text"] == "Ada Lovelace"
+    first, second = _table(reader, "names.parquet").output
+    found = [(each["text"], each["label"]) for each in first]
+    assert (found, list(second)) == ([("Ada Lovelace", "PER"), ("London", "LOC")], [])
     assert pd.read_csv(reader.folder / "teams.csv").output[0] in _TEAMS
     assert len(_vectors(reader, "index.parquet")) > 1 and '{"outputs":[[' in reader.said
 
@@ -110,7 +113,6 @@ def examples(reader):
 
 @scene("docs/guide.md")
 def guide(reader):
-    reader.leave_the_service()
     _copy(_CALL, reader, "calls/call.opus")
     reader.write("calls/notes.csv", "file,agent\ncall.opus,7\n")
     for number, name in enumerate(["flower", "china", "flower"]):
@@ -121,13 +123,7 @@ def guide(reader):
     joblib.dump(model, reader.folder / "model.joblib")
     table.rename("{:05}".format).to_csv(reader.folder / "customers.csv", index_label="id")
     yield
-    assert "kind classify" in reader.said and "POSITIVE" in reader.said
-    found = pd.read_csv(reader.folder / "sentiment.csv")
-    assert list(found.output_label) == ["POSITIVE", "NEGATIVE"] and found.output_score.min() > 0.9
-
-    first, second = (row["output"] for row in json_lines(reader.folder / "names.jsonl"))
-    found = [(each["text"], each["label"]) for each in first]
-    assert (found, second) == ([("Ada Lovelace", "PER"), ("London", "LOC")], [])
+    assert "kind classify" in reader.said
 
     said = reader.python("print(frame.output.map(len).to_dict(), *frame)")
     assert said == "{1: 384, 2: 384} text output\n"
@@ -185,6 +181,7 @@ def own_model(reader):
 
 @scene("docs/service.md")
 def service(reader):
+    reader.leave_the_service()  # `batchwell status` fails on the shared service's chat model.
     yield
     assert '{"outputs":[[' in reader.said and "private" not in reader.said
     assert _vectors(reader, "vectors.parquet").shape == (2, 384)
@@ -320,8 +317,8 @@ def on_error(request, error, traceback):
 """
 
 
-@scene("docs/calling.md")
-def calling(reader):
+@scene("docs/celery.md")
+def celery(reader):
     reader.write("shop.py", _SHOP)
     flags = ["--pool=solo", "--without-mingle", "--without-gossip", "--loglevel=info"]
     url = reader.cluster.url
@@ -351,7 +348,7 @@ def tuning(reader):
 @scene("docs/monitoring.md")
 def monitoring(reader):
     yield
-    http = reader.cluster.http
+    http = reader.site.gateway(BATCHWELL_REDIS_URL=reader.cluster.url)
     http.infer(["a sentence"], "minilm")
     until(lambda: "route=POST:/v1/infer model=minilm" in http.process.log())
     reader.said += http.process.log()

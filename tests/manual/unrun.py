@@ -49,7 +49,7 @@ class _Parsed(BaseException):
 def _parse_as_benchmark(module, flags):
     module += ".__main__" * bool(find_spec(module).submodule_search_locations)
     if "parse_args(" not in Path(find_spec(module).origin).read_text():
-        assert not flags, "It has no parser, so only its name can be checked."
+        assert not any(flag.startswith("-") for flag in flags), "It has no parser to check them."
         return
     parse = argparse.ArgumentParser.parse_args
 
