@@ -23,7 +23,7 @@ class QueueDepth(NamedTuple):
 
 def survey(app: App, workers: list[WorkerReport], models: Iterable[str] = ()) -> list[QueueDepth]:
     """The usual queues of these workers and models, and any other in which messages wait."""
-    orders = app.store.records.some_unfinished_orders(_MOST_ORDERS)
+    orders = app.store.job_index.unfinished(_MOST_ORDERS).values()
     served = sorted({worker.queue for worker in workers})
     devices = list(dict.fromkeys(served + _LIKELY_QUEUES + [o.queue for o in orders if o.queue]))
     models = sorted({*models, *(model for worker in workers for model in worker.chunk_rows)})

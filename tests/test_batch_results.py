@@ -194,7 +194,7 @@ def test_a_cancelled_batch_keeps_what_it_finished(cluster, caller, by_command):
 def test_redis_holds_only_a_window_of_a_batch_in_the_bulk_lane(cluster, caller):
     id = caller.start(numbered(20_000, "held"))
     until((cluster.folder / "open.reached").exists)
-    orders = [each.order for each in cluster.client._app.store.records.unfinished_jobs().values()]
+    orders = cluster.client._app.store.job_index.unfinished().values()
     assert {each.sent_to for each in orders} == {"batchwell.bulk.held"}
     assert sum(each.rows for each in orders) < 10_000
     caller.batches.cancel(id)

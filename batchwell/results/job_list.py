@@ -18,8 +18,8 @@ def collect(store: Store, with_ended_batches: bool = False) -> list[JobReport]:
     files = [_with_wait(store, report) for report in store.reports.all()]
     batches = [
         _of_batch(store, id, *found)
-        for id, found in store.records.listed_jobs(with_ended_batches).items()
-        if found[0].order.kind is WorkKind.JOB
+        for id, found in store.job_index.listed(with_ended_batches).items()
+        if found.record.order.kind is WorkKind.JOB
     ]
     return files + batches
 
@@ -33,7 +33,7 @@ def find(store: Store, id: str) -> JobReport:
     """One job, even a batch that has ended."""
     if report := store.reports.get(id):
         return _with_wait(store, report)
-    if found := store.records.with_figures([id]).get(id):
+    if found := store.job_index.get(id):
         return _of_batch(store, id, *found)
     raise UnknownIdError(f"No job has the id {id!r}, or it has expired.")
 

@@ -25,7 +25,6 @@ and the spare is queued and ends the job.
 """
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -36,9 +35,8 @@ from batchwell.data.failures import Failure, RowError
 from batchwell.data.formats import Format
 from batchwell.data.wire import Parcel, Reference
 from batchwell.data.work import WorkKind
-from batchwell.errors import BatchwellError, WireError
+from batchwell.errors import BatchwellError
 from batchwell.store import job_figures, notifications, queues
-from batchwell.store.job_figures import Figures
 from batchwell.store.server import Server
 from batchwell.timings import Timings
 
@@ -341,48 +339,18 @@ class Records:
         return bool(self._lua(_COMMIT, id, order.label, list, after_s))
 
     def get(self, id: str) -> Record | None:
-        return Record.of(self._server.hmget(self._key(id), queues.RECORD_FIELDS))
+        return Record.of(self._server.hmget(key(self._server, id), queues.RECORD_FIELDS))
 
     def begin(self, id: str, moment: float) -> None:
         """Only the first call counts."""
         self._lua(_BEGIN, id, moment)
 
     def exists(self, id: str) -> bool:
-        return bool(self._server.exists(self._key(id)))
+        return bool(self._server.exists(key(self._server, id)))
 
     def timings(self, id: str) -> Timings | None:
-        found: Any = self._server.hget(self._key(id), "timings")
+        found: Any = self._server.hget(key(self._server, id), "timings")
         return found and _TIMINGS.load(found)
-
-    def unfinished_jobs(self) -> dict[str, Record]:
-        return {id: record for id, (record, _) in self.listed_jobs().items()}
-
-    def some_unfinished_orders(self, most: int) -> list[Order]:
-        """Chosen at random if there are more."""
-        ids: Any = self._server.srandmember(self._server.key("batchwell:jobs"), most)
-        found = self.with_figures([id.decode() for id in ids])
-        return [record.order for record, _ in filter(None, found.values())]
-
-    def listed_jobs(self, with_ended: bool = False) -> dict[str, tuple[Record, Figures]]:
-        """The jobs, sections and queries that have not ended, and if asked the last jobs to end."""
-        index = self._server.key("batchwell:jobs")
-        running, ended = self._server.in_one_trip(
-            ("SMEMBERS", index), ("ZRANGE", self._server.key(job_figures.ENDED), 0, -1)
-        )
-        found = self.with_figures(sorted(id.decode() for id in [*running, *ended * with_ended]))
-        if expired := [id for id, each in found.items() if each is None]:
-            self._server.srem(index, *expired)
-        return {id: each for id, each in found.items() if each}
-
-    def with_figures(self, ids: list[str]) -> dict[str, tuple[Record, Figures] | None]:
-        """None for one that has expired. One of a later release is left out, and hides no other."""
-        own, found = len(queues.RECORD_FIELDS), dict[str, tuple[Record, Figures] | None]()
-        reads = (("HMGET", self._key(id), *queues.RECORD_FIELDS, *job_figures.FIELDS) for id in ids)
-        for id, fields in zip(ids, self._server.in_one_trip(*reads), strict=True):
-            with suppress(WireError):
-                record = Record.of(fields[:own])
-                found[id] = (record, Figures.of(fields[own:])) if record else None
-        return found
 
     def add_receipt(
         self, id: str, order: Order, chunk: int, receipt: Receipt, lease: str, terms: Terms
@@ -400,7 +368,7 @@ class Records:
 
     def receipts(self, id: str, chunks: Iterable[int]) -> list[Receipt | None]:
         fields = [f"chunk:{chunk}" for chunk in chunks]
-        found: Any = self._server.hmget(self._key(id), fields) if fields else []
+        found: Any = self._server.hmget(key(self._server, id), fields) if fields else []
         return [raw and _RECEIPT.load(raw) for raw in found]
 
     def end(
@@ -451,10 +419,11 @@ class Records:
 
     def delete_inline(self, id: str, result_key: bytes) -> None:
         """As `delete`, for a request that has succeeded and whose result holds its outputs."""
-        self._server.exchange(("UNLINK", self._key(id), result_key))
+        self._server.exchange(("UNLINK", key(self._server, id), result_key))
 
-    def _key(self, id: str) -> str:
-        return self._server.key(f"batchwell:record:{id}")
+
+def key(server: Server, id: str) -> str:
+    return server.key(f"batchwell:record:{id}")
 
 
 def spare_lease(order: Order) -> str:

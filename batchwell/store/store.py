@@ -4,6 +4,7 @@ import time
 
 from batchwell.config.address import Addresses
 from batchwell.store.cluster import ClusterView
+from batchwell.store.job_index import JobIndex
 from batchwell.store.memory import MemoryBudget
 from batchwell.store.notifications import Notifier
 from batchwell.store.payloads import Payloads
@@ -25,6 +26,7 @@ class Store:
         self.queues = Queues(self.redis)
         self.payloads = Payloads(self.redis)
         self.records = Records(self.redis)
+        self.job_index = JobIndex(self.redis)
         self.reports = Reports(self.redis)
         self.pins = Pins(self.redis)
         self.rates = Rates(self.redis)

@@ -161,8 +161,8 @@ class Reloader:
         if not replaced:
             return
         store, now = self._store, self._store.now()
-        jobs = store.records.unfinished_jobs().items()
-        owners = {record.order.owner or pins.of_job(id) for id, record in jobs}
+        jobs = store.job_index.unfinished().items()
+        owners = {order.owner or pins.of_job(id) for id, order in jobs}
         owners |= {pins.of_file_job(job.id) for job in store.reports.all() if not job.has_ended}
         for name, versions in replaced.items():
             needed = filter(None, (store.pins.settle(owner, name) for owner in owners))
