@@ -31,7 +31,7 @@ def jobs(
         "Job", "State", "Model", "Output", numbers=("Rows", "Failed", "Rows/s", "Left")
     )
     for report in reports:
-        words = (report.id, report.state, report.model or "", report.output or "")
+        words = (report.id, figures.state(report), report.model or "", report.output or "")
         rate = figures.rate(report.rows_per_s)
         numbers = (progress.rows(report), f"{report.failed:,}", rate, progress.time_left(report))
         table.add_row(*map(terminal.printable, words), *numbers)

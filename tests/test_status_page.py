@@ -163,6 +163,23 @@ def test_only_a_program_or_one_who_names_the_job_gets_its_whole_message(site, sc
     assert "secret" in some.notes[-1] == again.notes[-1] == as_json[some.id]["notes"][-1]
 
 
+def test_a_job_that_is_done_with_no_output_is_not_green(site, screens):
+    none, one = (
+        site.client.submit(["raise"] * 19 + [last], "probe", partial=True) for last in ("raise", 1)
+    )
+    site.write("none.txt", "raise\n\nraise\n")
+    ends = site.folder / "none.txt", site.folder / "none.csv"
+    file = site.client.run(*ends, "probe", max_errors="100%", keep_blank_rows=True)
+    assert (file.state, file.failed, file.empty) == ("done", 2, 1)
+    screens.show(f"{job(one.id)} .badge.good", "done")
+    for id in (none.id, file.id):
+        screens.show(f"{job(id)} .badge.bad", "all rows failed")
+        assert site.http.get(f"/v1/jobs/{id}").json()["state"] == "done"
+    screens.require_fit()
+    printed = site.run("batchwell", "jobs", COLUMNS="250").stdout
+    assert re.search(rf"{file.id} +all rows failed ", printed)
+
+
 def test_a_job_is_found_with_its_tokens_reuse_and_reason_to_wait(site, screens):
     waiting = "Waiting for the model's server. It said: a secret."
     report = JobReport(id="asks", state="queued", output="asks.csv", waiting=waiting, reused=1500)
@@ -182,9 +199,11 @@ def test_a_job_is_found_with_its_tokens_reuse_and_reason_to_wait(site, screens):
 def test_batches_are_listed_without_their_messages(site, screens):
     store = BatchStore(Place.at(str(site.folder / "store")))
     stored_batch(store, status="completed", ended_at=int(time.time()), total=9, completed=9)
+    none = stored_batch(store, status="completed", ended_at=int(time.time()), total=8, failed=8)
     fault = Fault("invalid_url", "The url is 'secret'.", "secret", 4)
     stored_batch(store, status="failed", ended_at=int(time.time()), errors=[fault])
     screens.show("#batches", "invalid_url on line 4.", "9 of 9", "of 100 GiB")
+    screens.show(f'#batches [data-key="{none.id}"] .badge.bad', "all rows failed")
     screens.require_fit()
     listed = site.http.get("/v1/batches")
     assert "secret" not in listed.text + site.http.get("/pages/status.json").text

@@ -1,6 +1,14 @@
-"""A report's rates and token counts in words, for every place that shows a job's progress."""
+"""A report's state, rates and token counts in words, for every place that shows a job to people."""
 
 from batchwell.store.reports import JobReport
+
+ALL_FAILED = "all rows failed"
+
+
+def state(report: JobReport) -> str:
+    """A job that may have failed rows is "done" even if it has no others."""
+    has_no_output = report.state == "done" and 0 < report.failed >= report.done - report.empty
+    return ALL_FAILED if has_no_output else report.state
 
 
 def rate(per_second: float) -> str:

@@ -57,7 +57,8 @@ def _found(jobs: list[JobReport], words: str) -> list[JobReport]:
     """Those that have every word. Running ones come first, and then the last to have ended."""
 
     def matches(job: JobReport) -> bool:
-        text = " ".join(filter(None, (job.id, job.model, job.input, job.output, job.state)))
+        facts = job.id, job.model, job.input, job.output, figures.state(job)
+        text = " ".join(filter(None, facts))
         return all(word in text.casefold() for word in words.casefold().split())
 
     return sorted(
@@ -66,7 +67,11 @@ def _found(jobs: list[JobReport], words: str) -> list[JobReport]:
 
 
 def _job(job: JobReport) -> dict[str, Any]:
-    return msgspec.structs.asdict(job) | {"has_ended": job.has_ended, "tokens": figures.tokens(job)}
+    return msgspec.structs.asdict(job) | {
+        "state": figures.state(job),
+        "has_ended": job.has_ended,
+        "tokens": figures.tokens(job),
+    }
 
 
 def _worker(worker: WorkerReport) -> dict[str, Any]:
@@ -131,6 +136,12 @@ def _store(now: Overview | None, jobs: list[JobReport]) -> dict[str, Any]:
 def _batch(batch: BatchRecord, is_held_up: bool) -> dict[str, Any]:
     keys = ("id", "endpoint", "model", "total", "completed", "failed")
     return {key: getattr(batch, key) for key in keys} | {
-        "status": "waiting" if is_held_up and batch.status == "in_progress" else batch.status,
+        "status": _status(batch, is_held_up),
         "error": batch.errors[0].summary if batch.errors else None,
     }
+
+
+def _status(batch: BatchRecord, is_held_up: bool) -> str:
+    if batch.status == "completed" and batch.failed and not batch.completed:
+        return figures.ALL_FAILED
+    return "waiting" if is_held_up and batch.status == "in_progress" else batch.status

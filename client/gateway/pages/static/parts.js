@@ -5,7 +5,7 @@ import { tag } from "./dom.js";
 const MOODS = {
   good: ["ready", "done", "running", "in_progress", "completed"],
   held: ["waiting", "waiting for a worker", "queued", "loading", "interrupted"],
-  bad: ["failed", "expired", "lost", "unserved"],
+  bad: ["failed", "all rows failed", "expired", "lost", "unserved"],
 };
 
 export const note = (text) => tag("p", { class: "quiet" }, text);
