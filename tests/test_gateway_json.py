@@ -238,21 +238,30 @@ def test_deadlines_that_fall_as_the_answer_comes_leave_nothing(site, api):
     until(lambda: not site.keys())
 
 
-def test_a_job_is_submitted_watched_fetched_and_forgotten(site, api):
+@pytest.mark.parametrize("rows", [1, 20])
+def test_a_job_is_submitted_listed_watched_fetched_and_forgotten(site, api, rows):
     gate = site.gate()
-    accepted = api.infer(list(range(20)), "probe", "/v1/jobs", params=gate.params)
+    accepted = api.infer(list(range(rows)), "probe", "/v1/jobs", params=gate.params)
     job, path = accepted.json(), accepted.headers["location"]
-    assert (accepted.status_code, job["state"], job["total"]) == (202, "pending", 20)
+    assert (accepted.status_code, job["state"], job["total"]) == (202, "pending", rows)
     assert api.get("/v1/jobs").json() == {"jobs": [job]} == {"jobs": [api.get(path).json()]}
     assert api.get(f"{path}/result", headers={"X-Timeout": "0.1"}).status_code == 504
     watched = events(api.get(f"{path}/events", stream=True))
     assert next(watched) == ("progress", job)
     gate.open()
-    assert list(watched)[-1] == ("done", job | {"state": "done", "done": 20})
-    assert column(api.get(f"{path}/result").json()["outputs"]) == list(range(20))
+    assert list(watched)[-1] == ("done", done := job | {"state": "done", "done": rows})
+    assert api.get("/v1/jobs").json() == {"jobs": [done]}
+    assert column(api.get(f"{path}/result").json()["outputs"]) == list(range(rows))
     assert api.post(f"{path}/cancel").status_code == 409
     assert api.delete(path).status_code == 204
     assert {api.get(path + end).status_code for end in ("", "/result", "/events")} == {404}
+    assert api.get("/v1/jobs").json() == {"jobs": []}
+
+
+def test_a_job_of_no_rows_is_answered(api):
+    path = api.infer([], "probe", "/v1/jobs").headers["location"]
+    assert api.get(f"{path}/result").json()["outputs"] == []
+    assert api.delete(path).status_code == 204
 
 
 def test_a_job_may_be_cancelled_or_fail(site, api):

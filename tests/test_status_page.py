@@ -165,14 +165,15 @@ def test_only_a_program_or_one_who_names_the_job_gets_its_whole_message(site, sc
 
 def test_a_job_that_is_done_with_no_output_is_not_green(site, screens):
     none, one = (
-        site.client.submit(["raise"] * 19 + [last], "probe", partial=True) for last in ("raise", 1)
+        site.http.infer(["raise", last], "probe", "/v1/jobs", partial=True).json()["id"]
+        for last in ("raise", 1)
     )
     site.write("none.txt", "raise\n\nraise\n")
     ends = site.folder / "none.txt", site.folder / "none.csv"
     file = site.client.run(*ends, "probe", max_errors="100%", keep_blank_rows=True)
     assert (file.state, file.failed, file.empty) == ("done", 2, 1)
-    screens.show(f"{job(one.id)} .badge.good", "done")
-    for id in (none.id, file.id):
+    screens.show(f"{job(one)} .badge.good", "done")
+    for id in (none, file.id):
         screens.show(f"{job(id)} .badge.bad", "all rows failed")
         assert site.http.get(f"/v1/jobs/{id}").json()["state"] == "done"
     screens.require_fit()

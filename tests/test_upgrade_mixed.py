@@ -125,6 +125,12 @@ def refusal(response):
     return response.status_code, error["param"], error["message"]
 
 
+@pytest.mark.parametrize(("model", "times"), [("old", 2), ("new", 2), ("from_old", 4)])
+def test_the_gateways_job_of_one_chunk_is_run_and_fetched_by_either(http, caller, model, times):
+    id = http.infer([3], model, "/v1/jobs").json()["id"]
+    assert caller.get(id) == http.get(f"/v1/jobs/{id}/result").json()["outputs"] == [3 * times]
+
+
 def test_the_gateway_names_the_row_that_an_old_worker_fails(http):
     failed = "inputs[2]: Model 'old' failed on row 2"
     assert http.infer([1, 2], "old").json()["outputs"] == [2, 4]

@@ -36,6 +36,7 @@ def send(
     eta: Moment = None,
     replaces: str | None = None,
     is_stream: bool = False,
+    is_job: bool = False,
     split: Split | None = None,
     waiter: Waiter | None = None,
     **options: Any,
@@ -43,7 +44,8 @@ def send(
     """Send a batch and return its id. `options` are Celery's, such as a chain to go on with.
 
     `replaces` is the label of an earlier sending that a worker is routing again. `split` overrides
-    the model's own, so that `batchwell tune` need change no setting.
+    the model's own, so that `batchwell tune` need change no setting. `is_job` makes a job of a
+    batch that would fit in a request, so that the lists of jobs have it.
     """
     if not isinstance(model, str | None):
         raise InputError(f"model must be the name of a model, not {type(model).__name__}.")
@@ -65,7 +67,7 @@ def send(
     admission.require_same_backend(cluster, store.separate_results)
 
     id, after_s = task_id or str(uuid4()), _seconds(countdown or eta or 0)
-    order, chunk_rows = routing.route(cluster, order, batch, split)
+    order, chunk_rows = routing.route(cluster, order, batch, split, is_job)
 
     sending = Sending(app, cluster, id, params, after_s, options, waiter)
     is_lenient = order.partial and all(worker.takes_failed_rows for worker in cluster.workers)

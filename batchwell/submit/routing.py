@@ -13,14 +13,16 @@ from batchwell.store.records import Order
 from batchwell.submit import chunking
 
 
-def route(cluster: Cluster, order: Order, batch: Batch, split: Split | None) -> tuple[Order, int]:
+def route(
+    cluster: Cluster, order: Order, batch: Batch, split: Split | None, is_job: bool = False
+) -> tuple[Order, int]:
     """The order with its model, kind and queue settled, and the rows in a chunk, or 0 for none."""
     if not cluster.workers:  # The first worker that comes up will route it.
         return replace(order, planned=False, sent_to=order.queue or names.INBOX), 0
     model = cluster.resolve(order.model, order.queue)
     order, may_be_cut = replace(order, model=model), order.kind is WorkKind.REQUEST
     split = split or (None if order.queue else cluster.split(model))
-    if may_be_cut and order.rows > most_request_rows(cluster, model, split):
+    if may_be_cut and order.rows > (0 if is_job else most_request_rows(cluster, model, split)):
         # A partial result's limits on bad rows are for each chunk, so its chunks keep one size.
         rows = (
             cluster.chunk_rows[model]

@@ -13,8 +13,9 @@ from batchwell import BatchwellError, JobReport, UnknownIdError
 from batchwell.api.refusals import Refusal
 from batchwell.data import batches
 from batchwell.results import job_list
-from batchwell.results.waiter import Deadline
+from batchwell.results.waiter import ASYNCIO, Deadline
 from batchwell.store import reports
+from batchwell.submit import dispatch
 from client.gateway import plain, replies
 from client.gateway.gateway import STOPPING, Gateway
 from client.gateway.replies import EVENTS, Reply
@@ -44,14 +45,18 @@ async def submit_job(call: Call) -> Reply:
     """Send a batch without waiting. Its result is kept for the workers' `retention_s`."""
     asked = await call.json(plain.JobRequest)
     batch, model, params = await plain.work_of(call, asked)
-    job = await call.gateway.client.asubmit(batch, model, params, partial=asked.partial)
-    accepted = Job(job.id, "pending", 0, batches.count(batch))
-    return replies.of(accepted, 202, {"location": f"/v1/jobs/{job.id}"})
+    app = call.gateway.app
+    id = await ASYNCIO.call(
+        lambda: dispatch.send(app, batch, model, params, asked.partial, is_job=True),
+        undo=app.backend.discard,
+    )
+    accepted = Job(id, "pending", 0, batches.count(batch))
+    return replies.of(accepted, 202, {"location": f"/v1/jobs/{id}"})
 
 
 @routes.add("GET", "/v1/jobs", gives=JobList)
 async def list_jobs(call: Call) -> Reply:
-    """List the running jobs that have several chunks, and recent file jobs.
+    """List the jobs that are running, and those that have ended lately.
 
     They are everybody's, so an `error` here has only its cause's type and the row's number.
     """
