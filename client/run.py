@@ -193,7 +193,8 @@ def run(
         else:
             print(report.id)
         return
-    usual = Preview(0) if to_do.format == plan.OPENAI_BATCH else Preview()
+    is_requests = to_do.format == plan.OPENAI_BATCH
+    usual = Preview(0) if is_requests else Preview()
     preview = Trial(to_do) if Trial.suits(to_do) else usual
     with closing(Display(console, preview)) as display:
         on_private = partial(_on_private_cluster, kind=kind, verbose=verbose)
@@ -203,7 +204,7 @@ def run(
     elif display.last and display.last.state == "done":
         if isinstance(preview, Preview) and (first := preview.table()):
             console.print(first)
-        print(terminal.printable(_summary(display.last)))
+        print(terminal.printable(_summary(display.last, is_requests)))
         if isinstance(preview, Trial):
             console.print(
                 "To try again, add --overwrite. For all the rows, give that in place of --limit."
@@ -282,9 +283,12 @@ def _named_in_lines(plan: "Plan", config: settings.Settings) -> str | None:
     return model
 
 
-def _summary(report: JobReport) -> str:
+def _summary(report: JobReport, is_requests: bool) -> str:
+    written = f"{report.done:,}"
+    if is_requests and report.failed:  # A request that has failed is only in the error file.
+        written = f"{report.done - report.failed:,} of {written}"
     lines = [
-        f"Wrote {report.done:,} rows to {report.output} in {report.seconds:,.1f} s "
+        f"Wrote {written} rows to {report.output} in {report.seconds:,.1f} s "
         f"({figures.rate(report.rows_per_s)} rows/s): {report.failed:,} failed, "
         f"{report.empty:,} empty, {report.truncated:,} truncated."
     ]

@@ -225,7 +225,9 @@ def test_the_command_gives_the_same_results(cluster):
         assert done.returncode == 3, done.stderr
         assert "out.jsonl.errors.jsonl" in done.stdout
         files = (cluster.folder / name for name in ("out.jsonl", "out.jsonl.errors.jsonl"))
-        require_mixed(*map(json_lines, files))
+        answers, failures = map(json_lines, files)
+        require_mixed(answers, failures)
+        assert f"Wrote {len(answers)} of {len(answers) + len(failures)} rows" in done.stdout
 
 
 def test_the_lines_cannot_name_code_to_run(cluster):
