@@ -87,14 +87,19 @@ def print_table(
         print(f"| {' | '.join(line)} |", flush=True)
 
 
+def timed(run: Callable[..., object], /, *arguments: Any, **named: Any) -> float:
+    """The seconds that one call takes."""
+    started = time.perf_counter()
+    run(*arguments, **named)
+    return time.perf_counter() - started
+
+
 def race(runners: Mapping[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
     """Each runner's seconds. They take turns, so that a noisy minute falls on them alike."""
     seconds: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
-            started = time.perf_counter()
-            run()
-            seconds[name].append(time.perf_counter() - started)
+            seconds[name].append(timed(run))
     return seconds
 
 

@@ -89,10 +89,6 @@ def _turn(row: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": row}]
 
 
-def _seconds(run: Callable[..., Any], *arguments: Any, **named: Any) -> float:
-    return bench.race({"": partial(run, *arguments, **named)}, rounds=1)[""][0]
-
-
 def _fastest(seconds_at: Callable[[int], float], size: int, most: int) -> tuple[int, list[int]]:
     """Doubles and halves the size, until the best has a slower one or a bound on both sides."""
     tried = {size: seconds_at(size)}
@@ -110,8 +106,8 @@ def _against_generate(
     tried: list[int] = []
     for _ in range(match.rounds):
         rows = draw()
-        seconds["Batchwell"].append(_seconds(match.job, rows, **params))
-        seconds_at = cache(partial(_seconds, match.generate, rows, params["max_new_tokens"]))
+        seconds["Batchwell"].append(bench.timed(match.job, rows, **params))
+        seconds_at = cache(partial(bench.timed, match.generate, rows, params["max_new_tokens"]))
         if not tried:
             size, tried = _fastest(seconds_at, size, len(rows))
         seconds["generate"].append(seconds_at(size))
@@ -128,7 +124,7 @@ def pipeline(match: Match) -> bench.Lines:
         counts = [row["completion_tokens"] for row in match.job(rows, details=True)]
         seconds["Batchwell"].append((time.perf_counter() - started) / sum(counts))
         sample = [_turn(row) for row in rows[:4]]
-        took = _seconds(match.pipeline, sample, max_new_tokens=_NEW_TOKENS, do_sample=False)
+        took = bench.timed(match.pipeline, sample, max_new_tokens=_NEW_TOKENS, do_sample=False)
         seconds["pipeline"].append(took / sum(counts[:4]))
     figure = bench.ratio(seconds["pipeline"], seconds["Batchwell"])
     detail = f"{bench.rates(1, seconds, 'new tokens/s')}; answers of {bench.spread(counts)} tokens"
@@ -169,7 +165,7 @@ def live(match: Match) -> bench.Lines:
             yield 1000 * took
 
     idle = list(first_tokens(32))
-    trips = [_seconds(match.client.infer, [[]], partial=True) for _ in range(9)]
+    trips = [bench.timed(match.client.infer, [[]], partial=True) for _ in range(9)]
     prefill = statistics.median(idle) - 1000 * statistics.median(trips)
     job = match.client.submit(match.tasks(1024), params={"max_new_tokens": _NEW_TOKENS})
     time.sleep(3)

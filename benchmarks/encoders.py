@@ -49,19 +49,15 @@ def _source(name: str, folder: Path) -> str:
     return source
 
 
-def _seconds(run: Callable[[], Any]) -> float:
-    return bench.race({"": run}, rounds=1)[""][0]
-
-
 def _tuned(models: dict[str, Any], rows: list[str]) -> tuple[str, int]:
     """The fastest precision on a few rows, and then its fastest batch size on all of them."""
     sample = sorted(rows, key=len)[len(rows) // 2 :][: len(rows) // 8]
     for model in models.values():
         model.encode(rows[:1])
-    name = min(models, key=lambda name: _seconds(partial(models[name].encode, sample)))
+    name = min(models, key=lambda name: bench.timed(partial(models[name].encode, sample)))
     seconds: dict[int, float] = {}
     for size in _BATCH_SIZES:
-        seconds[size] = _seconds(partial(models[name].encode, rows, batch_size=size))
+        seconds[size] = bench.timed(partial(models[name].encode, rows, batch_size=size))
         if seconds[size] > 1.1 * min(seconds.values()):  # Padding only grows from here.
             break
     return name, min(seconds, key=seconds.__getitem__)

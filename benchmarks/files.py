@@ -53,18 +53,12 @@ class Trial:
             (pyarrow.csv.write_csv if suffix == ".csv" else pq.write_table)(table, path)
         return path
 
-    def command(self, url: str, input: Path, output: Path) -> Child:
-        flags = ["--model", "cheap", "--column", "text", "--json"]
+    def command(self, url: str, input: Path, output: Path | str, *flags: str) -> Child:
+        program = str(Path(sys.executable).with_name("batchwell"))
+        usual = ["--model", "cheap", "--column", "text", "--json"]
         return Child(
             "batchwell run",
-            [
-                str(Path(sys.executable).with_name("batchwell")),
-                "run",
-                str(input),
-                "-o",
-                str(output),
-                *flags,
-            ],
+            [program, "run", str(input), "-o", str(output), *usual, *flags],
             env=os.environ | {"BATCHWELL_REDIS_URL": url},
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

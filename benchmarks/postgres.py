@@ -3,7 +3,6 @@
 import argparse
 import struct
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from batchwell.files.postgres.sink import PostgresSink
-from benchmarks.bench import Lines, print_table, rates, ratio, serving
+from benchmarks.bench import Lines, print_table, rates, ratio, serving, timed
 from benchmarks.cheap import BATCH_ROWS
 from benchmarks.postgres_server import private_postgres
 
@@ -41,11 +40,11 @@ def measure(rows: int, rounds: int) -> Lines:
         for _ in range(rounds):
             db.execute("DROP TABLE IF EXISTS plain, ours")
             db.execute("CHECKPOINT")
-            seconds["COPY"].append(_timed(lambda: _copy(db, texts, vectors)))
+            seconds["COPY"].append(timed(_copy, db, texts, vectors))
             db.execute("CHECKPOINT")
             commits: list[float] = []
             with mock.patch.object(PostgresSink, "commit", _timing(PostgresSink.commit, commits)):
-                whole = _timed(lambda: service.client.run(input, url, "it", table="ours", key="id"))
+                whole = timed(service.client.run, input, url, "it", table="ours", key="id")
             seconds["writing"].append(sum(commits))
             seconds["whole job"].append(whole)
             same = "SELECT count(*) FROM plain NATURAL JOIN ours"
@@ -67,14 +66,8 @@ def _copy(db: psycopg.Connection[Any], texts: list[str], vectors: np.ndarray) ->
             copy.write_row((id, text, head + vector.tobytes()))
 
 
-def _timed(run: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
-
-
 def _timing(method: Callable[..., None], seconds: list[float]) -> Callable[..., None]:
-    return lambda *arguments: seconds.append(_timed(lambda: method(*arguments)))
+    return lambda *arguments: seconds.append(timed(method, *arguments))
 
 
 def main() -> None:

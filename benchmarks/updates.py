@@ -2,11 +2,7 @@
 
 import itertools
 import json
-import os
 import random
-import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,7 +19,7 @@ import pyarrow.parquet as pq
 from batchwell.config.settings import DEFAULT_SOURCE
 from batchwell.launch.children import Child
 from benchmarks import inputs, rig
-from benchmarks.bench import Lines, lowest_cosine, parser, print_table, ratio, serving
+from benchmarks.bench import Lines, lowest_cosine, parser, print_table, ratio, serving, timed
 from benchmarks.cheap import cheap_vectors
 from benchmarks.files import CHEAP, LARGE, SMALL, Trial
 from benchmarks.postgres_server import private_postgres
@@ -40,10 +36,10 @@ def changed(trial: Trial) -> Lines:
         run = partial(service.client.run, output=output, column="text")
         reference = service.client.infer(pq.read_table(new)["text"].to_pylist())
         for _ in range(trial.rounds):
-            first.append(_seconds(partial(run, old, overwrite=True)))
+            first.append(timed(run, old, overwrite=True))
             time.sleep(1.5)  # For the worker's count of rows.
             before = service.served().rows
-            again.append(_seconds(partial(run, new, update=True)))
+            again.append(timed(run, new, update=True))
             time.sleep(1.5)
             seen.add(service.served().rows - before)
     assert lowest_cosine(np.stack(pq.read_table(output)["output"].to_numpy()), reference) > 0.9999
@@ -64,7 +60,7 @@ def scale(trial: Trial) -> Lines:
             cluster.client.run(old, output, "cheap", column="text", overwrite=True)
             new = _edited(old, 100)
             started, peak = time.perf_counter(), 0.0
-            command = _update(cluster.url, new, str(output))
+            command = trial.command(cluster.url, new, output, "--update")
             while command.poll() is None:
                 peak = max(peak, rig.peak_mb(command.pid))
                 time.sleep(0.02)
@@ -92,8 +88,9 @@ def kills(trial: Trial) -> Lines:
         for what, ends in (("a file", to_file), ("Postgres", to_postgres)):
             (whole, read_whole), (killed, read_killed) = ends("whole"), ends("killed")
             for input, flags in ((old, whole), (old, killed), (new, whole)):
-                _finish(_update(cluster.url, input, *flags))
-            _kill_often(cluster, partial(_update, cluster.url, new, *killed, "--window", "9000"))
+                _finish(trial.command(cluster.url, input, *flags, "--update"))
+            flags = [*killed, "--update", "--window", "9000"]
+            _kill_often(cluster, partial(trial.command, cluster.url, new, *flags))
             _require_right(read_killed(), new)
             verdict = "same" if read_killed().equals(read_whole()) else "DIFFERS"
             yield (
@@ -131,18 +128,6 @@ def _edited(old: Path, one_in: int, dropped: int = 0) -> Path:
     return new
 
 
-def _update(url: str, input: Path, output: str, *flags: str) -> Child:
-    program = shutil.which("batchwell", path=Path(sys.executable).parent)
-    command = [str(program), "run", str(input), "-o", output, *flags, "--update", "--json"]
-    return Child(
-        "batchwell run",
-        [*command, "--model", "cheap", "--column", "text"],
-        env=os.environ | {"BATCHWELL_REDIS_URL": url},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-    )
-
-
 def _finish(command: Child) -> dict[str, int]:
     report = json.loads(command.communicate()[0])
     assert command.returncode == 0, report["error"]
@@ -160,12 +145,6 @@ def _require_right(output: pa.Table, input: Path) -> None:
     assert output.select(["id", "text"]).equals(asked)
     found = pc.list_flatten(output["output"]).to_numpy().reshape(len(output), -1)
     np.testing.assert_array_equal(found, cheap_vectors(asked["text"].to_pylist()))
-
-
-def _seconds(run: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    run()
-    return time.perf_counter() - started
 
 
 def main() -> None:

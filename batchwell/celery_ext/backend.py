@@ -216,10 +216,16 @@ class ResultBackend(CanvasBackend):
         elif found.order:
             self.free(task_id, found.order)
 
-    def discard(self, id: str) -> None:
-        """Forget it, unless Redis is out of reach. It then expires, and no error is raised."""
+    def discard(self, id: str, is_inline: bool = False) -> None:
+        """Forget it, unless Redis is out of reach. It then expires, and no error is raised.
+
+        `is_inline` says that it has succeeded, with a result that holds its outputs.
+        """
         with suppress(RedisUnavailableError):
-            self.forget(id)
+            if is_inline and not self.store.separate_results:
+                self.store.records.delete_inline(id, self.get_key_for_task(id))
+            else:
+                self.forget(id)
 
     def cancel(self, id: str) -> bool:
         """False if there is nothing to cancel: the id is unknown, or its work has ended."""

@@ -12,10 +12,10 @@ from typing import Any
 
 from batchwell.errors import BatchwellError
 from batchwell.results.waiter import Deadline
+from batchwell.system.ports import LOOPBACK as LOOPBACK
+from batchwell.system.ports import free_port as free_port
 from batchwell.system.processes import die_with_parent, how_it_ended
 from batchwell.system.threads import Essential
-
-LOOPBACK = "127.0.0.1"
 
 _GRACE_S = 30.0
 
@@ -72,17 +72,6 @@ def stop(children: Sequence[subprocess.Popen[bytes]]) -> None:
     for child in children:
         child.kill()
         child.wait()
-
-
-def free_port(preferred: int = 0) -> int:
-    """`preferred` if nothing listens on it, and otherwise any free port."""
-    try:
-        with socket.create_server((LOOPBACK, preferred)) as probe:
-            return int(probe.getsockname()[1])
-    except OSError:
-        if not preferred:
-            raise
-        return free_port()
 
 
 def is_listening(port: int) -> bool:

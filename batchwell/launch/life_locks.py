@@ -19,6 +19,7 @@ from filelock import lock_descriptor
 
 from batchwell.config import environment
 from batchwell.store.store import Store
+from batchwell.system.folders import own_folder
 
 
 @contextmanager
@@ -75,9 +76,4 @@ def _prefix(store: Store) -> str:
 
 
 def _folder(create: bool = False) -> Path:
-    folder = Path(tempfile.gettempdir(), f"batchwell.workers.{os.getuid()}")
-    if create:
-        folder.mkdir(0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} is another user's.")
-    return folder
+    return own_folder(Path(tempfile.gettempdir(), f"batchwell.workers.{os.getuid()}"), create)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,6 @@ from batchwell.errors import (
     CancelledError,
     DeadlineError,
     LostError,
-    RedisUnavailableError,
     ResultTimeoutError,
     UnknownIdError,
 )
@@ -55,13 +54,8 @@ class Handle:
         return self._own_listener.expecting()
 
     def discard(self) -> None:
-        """Delete what `expecting` has waited for. If Redis is out of reach, that expires."""
-        backend, store = self.backend, self.backend.store
-        with suppress(RedisUnavailableError):
-            if self._own_listener and self._own_listener.is_inline and not store.separate_results:
-                store.records.delete_inline(self.id, backend.get_key_for_task(self.id))
-            else:
-                backend.forget(self.id)
+        """Delete what `expecting` has waited for."""
+        self.backend.discard(self.id, bool(self._own_listener and self._own_listener.is_inline))
 
     def get(self, timeout: float | None, check: _Check = None) -> Any:
         """The outputs, or the error raised."""

@@ -1,1 +1,1 @@
-"""What Batchwell asks of the operating system: processes, threads and the processor."""
+"""What Batchwell asks of the operating system: processes, threads, folders, ports and more."""

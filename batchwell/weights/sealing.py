@@ -24,6 +24,7 @@ from typing import Any, BinaryIO
 from batchwell.config import environment
 from batchwell.data import formats
 from batchwell.errors import ConfigError, ModelLoadError
+from batchwell.system.folders import own_folder
 
 MAGIC = b"BWSEALED"
 VERSION = 1
@@ -74,7 +75,7 @@ def seal(root: Path, files: Iterable[Path], output: BinaryIO, secret: bytes) -> 
 def unseal(path: Path, secret: bytes) -> Path:
     """The model's folder or file. On disk are only links to anonymous memory of this process."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core dump would hold the weights.
-    links = Path(tempfile.mkdtemp(dir=links_folder(os.getpid(), make=True)))
+    links = Path(tempfile.mkdtemp(dir=own_folder(links_folder(os.getpid()), create=True)))
     with path.open("rb") as file:
         opener: Any = _Opener(_segments(file, secret, path))
         with tarfile.open(fileobj=opener, mode="r|") as archive:
@@ -91,14 +92,9 @@ def unseal(path: Path, secret: bytes) -> Path:
     return next(links.iterdir())
 
 
-def links_folder(pid: int, make: bool = False) -> Path:
+def links_folder(pid: int) -> Path:
     """Where a process keeps the links to its unsealed files. Its parent removes the folder."""
-    folder = Path(tempfile.gettempdir(), f"batchwell-{os.getuid()}-links-{pid}")
-    if make:
-        folder.mkdir(0o700, exist_ok=True)
-        if folder.lstat().st_uid != os.getuid():
-            raise ModelLoadError(f"{folder} belongs to another user.")
-    return folder
+    return Path(tempfile.gettempdir(), f"batchwell-{os.getuid()}-links-{pid}")
 
 
 def _derive(secret: bytes, salt: bytes) -> tuple[Any, bytes]:

@@ -6,7 +6,6 @@ import http.client
 import json
 import os
 import secrets
-import socket
 import tempfile
 import weakref
 from collections.abc import AsyncGenerator
@@ -37,9 +36,9 @@ from batchwell.kinds.llm.engines.torch_engines import Sglang, Vllm
 from batchwell.kinds.llm.remote import api, faults
 from batchwell.kinds.llm.remote.retries import Retries
 from batchwell.system import stages
+from batchwell.system.ports import LOOPBACK, free_port
 
 _ENGINES: dict[str, type[Engine]] = {"llama.cpp": LlamaCpp, "vllm": Vllm, "sglang": Sglang}
-_LOOPBACK = "127.0.0.1"
 _GET_S = 30.0
 _EXIT_S = 5.0
 
@@ -53,15 +52,14 @@ def start(kind: Kind[Any], device: str) -> Backend:
     if not engine.has_template:
         kind.example = RAW_EXAMPLE
     stages.announce(f"starting {name}")
-    with socket.create_server((_LOOPBACK, 0)) as probe:
-        port, key = probe.getsockname()[1], secrets.token_hex(24)
+    port, key = free_port(), secrets.token_hex(24)
     with tempfile.TemporaryDirectory(prefix="batchwell-") as private:
         arguments, variables = engine.launch(key, Path(private))
-        command = [program, *arguments, *extra, "--host", _LOOPBACK, "--port", str(port)]
+        command = [program, *arguments, *extra, "--host", LOOPBACK, "--port", str(port)]
         server = process.EngineProcess(name, command, _environment(device) | variables, key)
         server.wait_until(partial(_is_ready, engine, port, key))
     digest = "-" + hashlib.sha256(json.dumps(extra).encode()).hexdigest()[:12] if extra else ""
-    client = api.Api(f"http://{_LOOPBACK}:{port}", key, timeout_s=None, use_proxy=False)
+    client = api.Api(f"http://{LOOPBACK}:{port}", key, timeout_s=None, use_proxy=False)
     return Served(engine, server, client, f"{kind.revision}+{name}{digest}")
 
 
@@ -142,7 +140,7 @@ def _environment(device: str) -> dict[str, str]:
 
 def _is_ready(engine: Engine, port: int, key: str) -> bool:
     def get(path: str) -> Any:
-        with closing(http.client.HTTPConnection(_LOOPBACK, port, _GET_S)) as connection:
+        with closing(http.client.HTTPConnection(LOOPBACK, port, _GET_S)) as connection:
             connection.request("GET", path, headers={"Authorization": f"Bearer {key}"})
             reply = connection.getresponse()
             if reply.status != 200:
