@@ -58,7 +58,7 @@ _LONGEST = [
     "embed",
     "resume",
     "postgres_faults",
-    "postgres",
+    "postgres_updates",
     "capacity",
     "run_command",
     "reload",

@@ -1,8 +1,13 @@
-"""A database of a test's own, on a real server."""
+"""A database of a test's own, on a real server, and the usual job on it."""
 
 from itertools import count
 
 import psycopg
+
+_DOCS = """
+CREATE TABLE docs (id integer PRIMARY KEY, text text NOT NULL);
+INSERT INTO docs SELECT n, 'row ' || n FROM generate_series(0, 9) n
+"""
 
 _numbers = count()
 
@@ -38,3 +43,19 @@ class Database:
 
     def close(self):
         self.connection.close()
+
+
+def runner(client, database):
+    """Fills `docs`, and returns a `Client.run` that goes from there to `out` by default."""
+    database.run(_DOCS)
+
+    def run(input=None, output=None, **options):
+        usual = {"key": "id", "column": "text"} | ({} if output else {"table": "out"})
+        usual |= {} if input or "query" in options else {"from_table": "docs"}
+        return client.run(input or database.url, output or database.url, **usual | options)
+
+    return run
+
+
+def stored(database, table="out", column="output"):
+    return dict(database.run(f"SELECT id, {column}::real[] FROM {table} ORDER BY id"))
