@@ -11,6 +11,7 @@ import typer
 from batchwell import JobReport, errors
 from batchwell.celery_ext.app import App
 from batchwell.config import settings
+from batchwell.data.failures import QuotaError
 from batchwell.errors import BatchwellError, ConfigError, InputError
 from batchwell.files import figures
 from batchwell.launch import private
@@ -220,7 +221,8 @@ def _run_attached(
     except KeyboardInterrupt:
         status, cause = INTERRUPTED, "Interrupted."
     except BatchwellError as error:
-        status = STOPPED if isinstance(error, _TRANSIENT) else 1
+        may_pass = isinstance(error, _TRANSIENT) or error.cause_type == QuotaError.__name__
+        status = STOPPED if may_pass else 1
         status = TOO_MANY_FAILED if isinstance(error, errors.ErrorBudgetError) else status
         cause = f"Error: {error}"
     finally:

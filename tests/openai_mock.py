@@ -35,6 +35,12 @@ def status(code, message="Oh no", **headers):
     return lambda request: request.send(code, body, **headers)
 
 
+def spent_quota(**headers):
+    error = {"message": "You exceeded your current quota", "type": "insufficient_quota"}
+    body = json.dumps({"error": error | {"param": None, "code": "insufficient_quota"}})
+    return lambda request: request.send(429, body, **headers)
+
+
 def stream(*pieces, reason=None, last=None, **headers):
     events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
     if reason:

@@ -217,6 +217,17 @@ def test_a_cancel_keeps_the_finished_lines_behind_a_slow_one(caller, mock):
         assert choice["message"]["content"] == f"TEXT {each['custom_id']}"
 
 
+def test_a_batch_waits_out_a_spent_quota_and_says_so(cluster, caller, mock):
+    mock.script["spent"] = [openai_mock.spent_quota()] * 999
+    id = caller.start([ask("a", "paid"), ask("b", "spent")], CHAT)
+    said = "Model 'llm': The quota at its server is spent."
+    until(lambda: any(each.for_anyone().waiting == said for each in cluster.client.jobs()))
+    del mock.script["spent"]
+    batch, outputs, errors = caller.ended(id)
+    answers = [each["response"]["body"]["choices"][0]["message"]["content"] for each in outputs]
+    assert (batch.status, answers, errors) == ("completed", ["PAID", "SPENT"], [])
+
+
 def test_the_command_gives_the_same_results(cluster):
     (cluster.folder / "requests.jsonl").write_bytes(encoded(MIXED))
     command = ["batchwell", "run", "requests.jsonl", "-o", "out.jsonl", "--format=openai-batch"]

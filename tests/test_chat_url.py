@@ -9,9 +9,10 @@ import traceback
 import jsonschema
 import pytest
 from harness import until
-from openai_mock import USAGE, Mock, answer, hang_up, status, stream
+from openai_mock import USAGE, Mock, answer, hang_up, spent_quota, status, stream
+from rows import json_lines
 
-from batchwell import InputError, ModelLoadError, PredictorError
+from batchwell import ConfigError, InputError, ModelLoadError, PredictorError
 from batchwell.data.failures import Fields
 from batchwell.kinds.llm.remote import retries
 from batchwell.launch import children
@@ -119,7 +120,7 @@ def test_what_may_pass_is_tried_again(mock):
     model = load(mock, timeout_s=1)
     mock.script = {
         "a": [status(500), status(502), hang_up, status(408)],
-        "b": [status(429)] * 9,
+        "b": [status(429)] * 9 + [spent_quota(retry_after="0.01")],
         "c": [status(503)] * 12,
         "d": [answer("half", "abort"), answer("half", "error"), answer("half", None)],
         "e": [lambda _: time.sleep(1)],
@@ -135,6 +136,8 @@ def test_what_may_pass_is_tried_again(mock):
         (answer("Well", "content_filter"), InputError, "content_filter", 1),
         (answer(None, refusal="I will not"), InputError, "declined to answer: I will not", 1),
         (status(401), PredictorError, "refused the key", 1),
+        (spent_quota(), ConfigError, "is spent. .* 429: You exceeded your current quota", 1),
+        (status(402, "No balance"), ConfigError, "is spent. .* 402: No balance", 1),
         (status(500), PredictorError, "keeps failing this one. .* 500: Oh no", 8),
         (status(500, retry_after="0.01"), PredictorError, "keeps failing", 8),
         (hang_up, PredictorError, "keeps failing", 8),
@@ -281,6 +284,37 @@ def test_a_job_waits_for_a_server_that_is_away_and_says_so(site):
     until(lambda: not waiting())
     assert not site.report(worker).models["it"].restarts
     assert KEY not in worker.log() and "now at revision" not in worker.log()
+
+
+def test_a_quota_that_is_found_spent_after_an_outage_ends_the_wait(mock):
+    model, mock.always = load(mock), spent_quota()
+    mock.script["hi"] = [status(502)] * 2
+    with pytest.raises(ConfigError, match="is spent"):
+        model.infer(["hi"])
+    assert len(mock.asked("Say OK.")) == 2
+
+
+def test_a_spent_quota_stops_a_job_and_fails_none_of_its_rows(site, mock):
+    rows = [f"row {number}" for number in range(40)]
+    site.write("in.txt", "\n".join(rows))
+    site.configure(f'[models.it]\nurl = "{mock.url}"\nsource = "its-name"')
+    mock.always = spent_quota()
+    site.worker()
+    with pytest.raises(ConfigError, match="'it': The quota at its server is spent") as caught:
+        site.client.infer(["hi"], partial=True, timeout=60)
+    assert caught.value.cause_type == "QuotaError"
+
+    # One failed row in forty would be within --max-errors, and would stay failed.
+    mock.always, mock.script["row 35"] = None, [spent_quota()]
+    command = "batchwell", "run", "in.txt", "-o", "out.jsonl", "--window=10"
+    stopped = site.run(*command)
+    assert stopped.returncode == 5 and "You exceeded your current quota" in stopped.stderr
+    assert "rows are kept. The same command goes on" in stopped.stderr
+    assert site.run(*command).returncode == 0
+    assert [each["output"] for each in json_lines(site.folder / "out.jsonl")] == [
+        row.upper() for row in rows
+    ]
+    assert [len(mock.asked(row)) for row in rows[:25]] == [1] * 25
 
 
 def test_neither_form_imports_torch(site):

@@ -11,12 +11,19 @@ import msgspec
 from msgspec.structs import astuple, replace
 
 from batchwell import errors
-from batchwell.errors import BatchwellError, InputError, PredictorError
+from batchwell.errors import BatchwellError, ConfigError, InputError, PredictorError
 
 _LIBRARIES = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
 _ABOUT_A_VALUE = (ValueError, TypeError, LookupError, AttributeError, OverflowError)
 # Release 0.1 stores only the name of the exception. These endings stand for those classes.
 _NAMES_ABOUT_A_VALUE = re.compile(r"(Value|Type|Key|Index|Attribute|Axis|Overflow|code)Error$")
+
+
+class QuotaError(ConfigError):
+    """A model's account is spent. No row is to blame, so even partial work ends as a whole.
+
+    A caller gets a `ConfigError`, which release 0.1 knows too, with this name as its `cause_type`.
+    """
 
 
 class Fields(msgspec.Struct, frozen=True, omit_defaults=True):

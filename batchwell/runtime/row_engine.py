@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from batchwell.data.batches import Indices
+from batchwell.data.failures import Failure, Fields, QuotaError
 from batchwell.data.work import Lane
-from batchwell.errors import PredictorError
+from batchwell.errors import ConfigError, PredictorError
 from batchwell.runtime.cores import Share
 from batchwell.runtime.engine import Engine
-from batchwell.runtime.model import LoadedModel
+from batchwell.runtime.model import LoadedModel, describe
 from batchwell.runtime.protocol import AllBegun, Pipe
 from batchwell.runtime.work import RunState
 from batchwell.system import allotment
@@ -71,6 +72,10 @@ class RowEngine(Engine):
         )
         try:
             outputs = await self._calls.predict_row(work, row, share, partial(self._hear, flight))
+        except QuotaError as error:
+            message = f"Model {self._model.name!r}: {describe(error)}"
+            fields = Fields(cause_type=QuotaError.__name__)
+            self.queue.fail(work, Failure(ConfigError.__name__, message, fields))
         except BaseException as error:  # A cancel too, and `sys.exit`.
             if not work.is_over:
                 cause = self._overdue() if flight.is_stopped else error

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from batchwell.config.settings import ModelSettings
+from batchwell.data.failures import QuotaError
 from batchwell.data.text_limit import TextLimit
 from batchwell.errors import BatchwellError, InputError, ModelLoadError
 from batchwell.kinds.kind import Kind
@@ -53,6 +54,8 @@ async def _greet(settings: ModelSettings) -> None:
         raise ModelLoadError(f"Asking {settings.url} for {settings.source!r}: {error}") from None
     except (faults.FaultError, TimeoutError) as error:
         logger.warning("Warning: %s is not ready, so rows will wait. %s", settings.url, error)
+    except QuotaError as error:  # Credit can be added while the worker runs.
+        logger.warning("Warning: %s answers no row for now. %s", settings.url, error)
     finally:
         await remote.close()
 

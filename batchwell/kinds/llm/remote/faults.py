@@ -76,7 +76,9 @@ def of_status(status: int, headers: Mapping[str, str], said: str) -> Exception:
         return MisconfiguredError(
             "The server refused the key (401). Check api_key_env, and the variable that it names."
         )
-    if status in (402, 403):
+    if status == 402:
+        return _spent(answered)
+    if status == 403:
         return MisconfiguredError(f"{answered} Check api_key_env, and what its key may use.")
     if status in (404, 405, 407, 410) or status < 400:
         return (NotFoundError if status == 404 else MisconfiguredError)(
@@ -94,13 +96,24 @@ def of_status(status: int, headers: Mapping[str, str], said: str) -> Exception:
 
 
 def explained(fault: Exception, body: Any) -> Exception:
-    """A refusal, with what the fields of the server's error say of its cause."""
-    if not (isinstance(fault, RefusedError) and isinstance(body, dict)):
+    """The fault, with what the fields of the server's error say of its cause."""
+    if not isinstance(body, dict):
+        return fault
+    is_spent = "insufficient_quota" in (body.get("code"), body.get("type"))
+    if is_spent and isinstance(fault, FaultError) and not fault.pause_s:  # Or a wait will do.
+        return _spent(str(fault))
+    if not isinstance(fault, RefusedError):
         return fault
     if any(body.get(field) == value for field, value in _TOO_LONG):
         return failures.too_long(fault)
     param = _PARAMS.get(str(body.get("param")))
     return failures.blaming(param, fault) if param else fault
+
+
+def _spent(answered: str) -> failures.QuotaError:
+    return failures.QuotaError(
+        f"The quota at its server is spent. {answered} Add credit there, or raise the limit."
+    )
 
 
 def _retry_after_s(headers: Mapping[str, str]) -> float | None:

@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 
+from batchwell.data.failures import QuotaError
 from batchwell.errors import PredictorError
 from batchwell.kinds.llm.backend import ChatParams, Finish
 from batchwell.kinds.llm.remote import faults
@@ -34,7 +35,7 @@ class Retries:
         self._probing: asyncio.Task[None] | None = None
         self._answered_at = self._paused_until = float("-inf")
         self._pauses = 0
-        self._fault: faults.FaultError | None = None
+        self._fault: Exception | None = None
 
     async def answer(
         self, attempt: Attempt, asked: ChatParams, is_stream: bool
@@ -63,9 +64,12 @@ class Retries:
                             yield text[len(sent) :]
                             sent = text
                 return
+            except QuotaError as fault:
+                self._pause(fault, _LONGEST_PAUSE_S)  # A batch keeps trying until it expires.
+                raise
             except faults.FaultError as fault:
                 if fault.pause_s or not fault.weight:
-                    self._pause(fault, _LONGEST_RATE_PAUSE_S)
+                    self._pause(fault, _LONGEST_RATE_PAUSE_S, fault.pause_s)
                 # One quick fault is not worth a request of its own, and a 429 explains itself.
                 is_in_doubt = fault.weight > (0 if tries else 1) and self._answered_at < began
                 if is_in_doubt and not self._probing:
@@ -98,8 +102,8 @@ class Retries:
                     await self._probe()
                     break
                 except faults.FaultError as fault:
-                    self._pause(fault, _LONGEST_PAUSE_S)
-                except (faults.RefusedError, faults.MisconfiguredError):
+                    self._pause(fault, _LONGEST_PAUSE_S, fault.pause_s)
+                except (faults.RefusedError, faults.MisconfiguredError, QuotaError):
                     break  # The server is there, and each row will get its own verdict.
             self._note_answer()
         finally:
@@ -108,10 +112,10 @@ class Retries:
     def _note_answer(self) -> None:
         self._answered_at, self._pauses = time.monotonic(), 0
 
-    def _pause(self, fault: faults.FaultError, longest_s: float) -> None:
+    def _pause(self, fault: Exception, longest_s: float, asked_s: float | None = None) -> None:
         now = time.monotonic()
         self._pauses += now >= self._paused_until  # Rows that are turned away together count once.
-        pause_s = fault.pause_s or _backoff_s(self._pauses, longest_s)
+        pause_s = asked_s or _backoff_s(self._pauses, longest_s)
         self._paused_until = max(self._paused_until, now + pause_s)
         self._fault = fault
 
