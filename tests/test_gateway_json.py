@@ -249,13 +249,12 @@ def test_a_job_is_submitted_listed_watched_fetched_and_forgotten(site, api, rows
     watched = events(api.get(f"{path}/events", stream=True))
     assert next(watched) == ("progress", job)
     gate.open()
-    assert list(watched)[-1] == ("done", done := job | {"state": "done", "done": rows})
-    assert api.get("/v1/jobs").json() == {"jobs": [done]}
+    assert list(watched)[-1] == ("done", job | {"state": "done", "done": rows})
+    assert api.get("/v1/jobs").json() == {"jobs": []}
     assert column(api.get(f"{path}/result").json()["outputs"]) == list(range(rows))
     assert api.post(f"{path}/cancel").status_code == 409
     assert api.delete(path).status_code == 204
     assert {api.get(path + end).status_code for end in ("", "/result", "/events")} == {404}
-    assert api.get("/v1/jobs").json() == {"jobs": []}
 
 
 def test_a_job_of_no_rows_is_answered(api):

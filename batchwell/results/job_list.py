@@ -24,9 +24,9 @@ def collect(store: Store, with_ended_batches: bool = False) -> list[JobReport]:
     return files + batches
 
 
-def for_anyone(store: Store) -> list[JobReport]:
+def for_anyone(store: Store, with_ended_batches: bool = False) -> list[JobReport]:
     """For a list that shows everybody's jobs, and so must hold nothing that may quote a row."""
-    return [report.for_anyone() for report in collect(store, with_ended_batches=True)]
+    return [report.for_anyone() for report in collect(store, with_ended_batches)]
 
 
 def find(store: Store, id: str) -> JobReport:

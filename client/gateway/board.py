@@ -72,7 +72,7 @@ class Board:
         jobs, jobs_at = (self.known.jobs, self.known.jobs_at) if self.known else ([], now)
         lost = await asyncio.to_thread(store.registry.lost)
         if self._wants_jobs or now - jobs_at >= max(_JOBS_EVERY_S, len(jobs) / _MOST_JOBS_PER_S):
-            jobs = await asyncio.to_thread(job_list.for_anyone, store)
+            jobs = await asyncio.to_thread(job_list.for_anyone, store, with_ended_batches=True)
             jobs_at, self._wants_jobs = now, False
         # A report may have lapsed between the two reads.
         live = [worker for worker in workers if all(worker.name != each.name for each in lost)]

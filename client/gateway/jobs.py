@@ -56,7 +56,7 @@ async def submit_job(call: Call) -> Reply:
 
 @routes.add("GET", "/v1/jobs", gives=JobList)
 async def list_jobs(call: Call) -> Reply:
-    """List the jobs that are running, and those that have ended lately.
+    """List the jobs that are running, and recent file jobs.
 
     They are everybody's, so an `error` here has only its cause's type and the row's number.
     """
