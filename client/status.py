@@ -81,7 +81,7 @@ def show(status: dict[str, Any], console: Console) -> None:
             models.add_row(name, worker["name"], precision, revision, *numbers)
             if choice := model["choice"]:
                 error = "-" if choice["error"] is None else f"{choice['error']:.1e}"
-                tokens = f"{choice['batch_tokens']:,}"
+                tokens = "-" if choice["batch_tokens"] is None else f"{choice['batch_tokens']:,}"
                 choices.add_row(name, worker["name"], choice["runtime"], tokens, error)
     queues = terminal.table("Queue", numbers=("Waiting",))
     for queue, depth in status["queues"].items():

@@ -181,7 +181,6 @@ def own_model(reader):
 
 @scene("docs/service.md")
 def service(reader):
-    reader.leave_the_service()  # `batchwell status` fails on the shared service's chat model.
     yield
     assert '{"outputs":[[' in reader.said and "private" not in reader.said
     assert _vectors(reader, "vectors.parquet").shape == (2, 384)
