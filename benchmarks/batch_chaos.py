@@ -15,7 +15,7 @@ import openai
 import psutil
 from openai.types import Batch
 
-from batchwell.launch.children import free_port
+from batchwell.system.ports import free_port
 from benchmarks import batches
 from benchmarks import rig as rigs
 from benchmarks.rig import Rig

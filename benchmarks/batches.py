@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 
 from batchwell.config.settings import DEFAULT_SOURCE
 from batchwell.launch import children
+from batchwell.system.ports import LOOPBACK, free_port
 from benchmarks import rig as rigs
 from benchmarks.bench import Lines, lowest_cosine, parser, print_table, race, rates, ratio
 
@@ -36,7 +37,7 @@ _LINE_BYTES = (4000, 400)
 
 
 def client_of(port: int) -> openai.OpenAI:
-    url = f"http://{children.LOOPBACK}:{port}/v1"
+    url = f"http://{LOOPBACK}:{port}/v1"
     return openai.OpenAI(base_url=url, api_key="any", max_retries=0)
 
 
@@ -125,7 +126,7 @@ def _measure(texts: list[str], folder: Path, count: int, line_bytes: int) -> dic
 
 
 def _gateway(rig: rigs.Rig) -> openai.OpenAI:
-    rig.start_gateway(port := children.free_port())
+    rig.start_gateway(port := free_port())
     client = client_of(port)
 
     def answers() -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 from sentence_transformers import SentenceTransformer
 
-from batchwell.launch.children import LOOPBACK, free_port
+from batchwell.system.ports import LOOPBACK, free_port
 from benchmarks import rivals
 from benchmarks.bench import Bench, Lines, lowest_cosine, ratio, serving, spread
 from benchmarks.peers.lineup import Entry, lineup

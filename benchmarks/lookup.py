@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from batchwell.config.address import Address
-from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
 from batchwell.store.server import Server
 from batchwell.store.tables import Tables
+from batchwell.system.ports import LOOPBACK, free_port
 
 ROWS, FETCHED, TRIALS = 1_000_000, 10_000, 15
 
 
 def measure(file: Path, is_int8: bool) -> str:
-    url = f"redis://{children.LOOPBACK}:{(port := children.free_port())}/0"
+    url = f"redis://{LOOPBACK}:{(port := free_port())}/0"
     load = [sys.executable, "-m", "client", "table", "load", "t", str(file), *["--int8"] * is_int8]
     with private_redis(port):
         server = Server(Address.parse(url))

@@ -14,7 +14,8 @@ from typing import Any
 import psycopg
 
 from batchwell.launch import children
-from batchwell.launch.children import LOOPBACK, Child
+from batchwell.launch.children import Child
+from batchwell.system.ports import LOOPBACK, free_port
 
 PASSWORD = "sesame-1234"
 
@@ -29,7 +30,7 @@ def private_postgres(*settings: str) -> Iterator[str]:
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     if not (program := shutil.which(_PROGRAM, path=path)):
         raise FileNotFoundError(f"{_PROGRAM} is not installed. Run `make programs`.")
-    programs, port = Path(program).resolve().parent, children.free_port()
+    programs, port = Path(program).resolve().parent, free_port()
     url = f"postgresql://postgres:{PASSWORD}@{LOOPBACK}:{port}/postgres"
     with tempfile.TemporaryDirectory(prefix="batchwell-") as folder:
         options: dict[str, Any] = {"cwd": folder}

@@ -16,6 +16,7 @@ from batchwell.launch import children, redis_folder
 from batchwell.launch.children import Child
 from batchwell.launch.redis_server import private_redis
 from batchwell.store.registry import WorkerReport
+from batchwell.system.ports import LOOPBACK, free_port
 
 CHUNK_ROWS = 64
 
@@ -26,9 +27,9 @@ class Rig:
     """Use it from one thread that lasts, as its processes end with the thread that starts them."""
 
     def __init__(self, folder: Path, settings: str, stack: ExitStack, fsync: str | None) -> None:
-        self.folder, self._port = folder, children.free_port()
+        self.folder, self._port = folder, free_port()
         self._flags = redis_folder.flags(folder, fsync) if fsync else []
-        self.url = f"redis://{children.LOOPBACK}:{self._port}/0"
+        self.url = f"redis://{LOOPBACK}:{self._port}/0"
         self.workers: dict[str, Child] = {}
         self.gateways: dict[int, Child] = {}
         self.log = folder / "workers.log"

@@ -17,14 +17,14 @@ from batchwell.batch_api import records
 from batchwell.batch_api.records import FILE_PREFIX, KEPT_S, FileRecord
 from batchwell.batch_api.store import BatchStore
 from batchwell.launch import children
-from batchwell.launch.children import LOOPBACK
 from batchwell.storage.places import Place
+from batchwell.system.ports import LOOPBACK, free_port
 
 _FILES, _MIB = 10_000, 2**20
 
 
 def main(root: Place) -> None:
-    store, port = BatchStore(root), children.free_port()
+    store, port = BatchStore(root), free_port()
     store.prepare()
     flags = [f"--port={port}", f"--files={root.location}", "--no-access-log"]
     gateway = children.Child("The gateway", [sys.executable, "-m", "client", "serve", *flags])

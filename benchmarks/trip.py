@@ -17,6 +17,7 @@ from typing import Any
 
 from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
+from batchwell.system.ports import LOOPBACK, free_port
 from benchmarks.bench import print_table, ratio
 
 _RELEASE = "fa9945d"
@@ -61,9 +62,9 @@ print(json.dumps({
 @contextmanager
 def _worker(source: Path, folder: Path) -> Iterator[dict[str, str]]:
     """Yields the variables with which to call it."""
-    port = children.free_port()
+    port = free_port()
     variables = os.environ | {
-        "BATCHWELL_REDIS_URL": f"redis://{children.LOOPBACK}:{port}/0",
+        "BATCHWELL_REDIS_URL": f"redis://{LOOPBACK}:{port}/0",
         "BATCHWELL_DEVICE": "cpu",
         "PYTHONPATH": str(source),
     }

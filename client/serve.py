@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from batchwell.errors import ConfigError
-from batchwell.launch import children
+from batchwell.system.ports import LOOPBACK
 from client import terminal
 from client.gateway.options import Options
 
@@ -18,7 +18,7 @@ def serve(
     port: Annotated[int, typer.Option(min=1, max=65535, help="For HTTP and gRPC alike.")] = PORT,
     host: Annotated[
         str, typer.Option(help="Any but loopback needs BATCHWELL_API_KEY or --no-key.")
-    ] = children.LOOPBACK,
+    ] = LOOPBACK,
     no_key: Annotated[
         bool, typer.Option("--no-key", help="Answer anyone who can reach the port.")
     ] = False,
@@ -33,7 +33,7 @@ def serve(
     ] = 300,
     flower_url: Annotated[
         str, typer.Option(help='For the status page to link to. "" for no link.')
-    ] = f"http://{children.LOOPBACK}:5555",
+    ] = f"http://{LOOPBACK}:5555",
     access_log: Annotated[bool, typer.Option(help="Log every request, not only 5xx.")] = True,
     files: Annotated[
         str | None,

@@ -12,11 +12,11 @@ import typer
 from batchwell.config import address, environment
 from batchwell.config.address import DEFAULT_URL, Address
 from batchwell.errors import ConfigError
-from batchwell.launch import children, redis_folder
-from batchwell.launch.children import LOOPBACK
+from batchwell.launch import redis_folder
 from batchwell.launch.cluster import Commands
 from batchwell.launch.healing import HealingCluster
 from batchwell.storage import places
+from batchwell.system.ports import LOOPBACK, free_port
 from client import serve, terminal
 
 _REDIS_PORT, _FLOWER_PORT = 6379, 5555
@@ -136,7 +136,7 @@ def _usual_store(port: int) -> str:
 
 
 def _port(asked: int | None, usual: int) -> int:
-    port = children.free_port(asked or usual)
+    port = free_port(asked or usual)
     if asked and port != asked:
         raise ConfigError(f"Port {asked} is in use. Choose another.")
     return port

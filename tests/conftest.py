@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, settings
 
 from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
+from batchwell.system.ports import free_port
 
 settings.register_profile(
     "seeded",
@@ -93,7 +94,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def own_redis():
     """The Redis that `tasks.infer` uses in this process."""
-    port = children.free_port()
+    port = free_port()
     os.environ["BATCHWELL_REDIS_URL"] = url = f"redis://127.0.0.1:{port}/0"
     with private_redis(port):
         yield url
@@ -151,7 +152,7 @@ def brief_timing(monkeypatch):
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
     """A MinIO server, and the variables that lead to it."""
-    port = children.free_port()
+    port = free_port()
     url, key = f"http://127.0.0.1:{port}", "test-key-1234"
     server = children.Child(
         "MinIO",

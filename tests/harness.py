@@ -22,6 +22,7 @@ from batchwell.launch.redis_server import private_redis
 from batchwell.store.queues import Queues
 from batchwell.store.registry import Registry
 from batchwell.store.server import Server
+from batchwell.system.ports import free_port
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -190,7 +191,7 @@ class Site:
         return [self.await_ready(worker) for worker in list(map(self.start_worker, queues))]
 
     def gateway(self, *flags, **variables):
-        port = children.free_port()
+        port = free_port()
         process = self.start("batchwell", "serve", f"--port={port}", *flags, **variables)
         until(lambda: process.require_running() or "Gateway: " in process.log())
         return Http(process, port, "https" if "--tls-cert" in flags else "http")
@@ -242,7 +243,7 @@ class Site:
 def new_site(folder, url=None):
     with ExitStack() as stack:
         if url is None:
-            port = children.free_port()
+            port = free_port()
             stack.enter_context(private_redis(port))
             url = f"redis://127.0.0.1:{port}/0"
         yield Site(folder, url, stack)

@@ -15,7 +15,7 @@ from rows import json_lines
 from batchwell import ConfigError, InputError, ModelLoadError, PredictorError
 from batchwell.data.failures import Fields
 from batchwell.kinds.llm.remote import retries
-from batchwell.launch import children
+from batchwell.system.ports import free_port
 from batchwell.testing import InProcess
 
 KEY = "sk-a-very-secret-key"
@@ -260,7 +260,7 @@ def test_a_job_waits_for_a_server_that_is_away_and_says_so(site):
     def waiting():
         return site.report(worker).models["it"].waiting or ""
 
-    port, rows = children.free_port(), [f"row {number}" for number in range(40)]
+    port, rows = free_port(), [f"row {number}" for number in range(40)]
     site.configure(
         f"""watch = true
         [models.it]

@@ -9,6 +9,7 @@ from harness import column, until
 
 from batchwell import Client, PredictorError, RedisUnavailableError, ResultTimeoutError
 from batchwell.launch import children
+from batchwell.system.ports import free_port
 
 
 def test_threads_sharing_a_client_each_get_their_own_answers(shared):
@@ -65,7 +66,7 @@ def test_it_works_in_gunicorn_workers_forked_after_use(shared):
             return [json.dumps([os.getpid(), got]).encode()]
         """,
     )
-    port = children.free_port()
+    port = free_port()
     flags = ["--preload", "--workers=2", "--threads=4", f"--bind=127.0.0.1:{port}"]
     server = shared.start("gunicorn", *flags, "web:app")
     until(lambda: children.is_listening(port))

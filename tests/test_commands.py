@@ -8,12 +8,13 @@ from harness import Http, column, is_gone, until
 
 import batchwell
 from batchwell.launch import children
+from batchwell.system.ports import free_port
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_up_runs_everything_and_leaves_nothing(site, number):
     site.write("tasks.py", "raise SystemExit('the application has its own tasks.py')")
-    redis_port, flower_port, port = (children.free_port() for _ in range(3))
+    redis_port, flower_port, port = (free_port() for _ in range(3))
     ports = [f"--redis-port={redis_port}", f"--flower-port={flower_port}", f"--port={port}"]
     here = {"TMPDIR": str(site.folder), "XDG_DATA_HOME": str(site.folder / "data")}
     up = site.start("batchwell", "up", *ports, BATCHWELL_REDIS_URL=None, **here)
@@ -51,7 +52,7 @@ def test_up_uses_the_configured_redis_and_leaves_it_running(site):
 
 
 def test_up_starts_without_a_store_where_the_home_cannot_be_written(site):
-    port, data = children.free_port(), site.folder / "batchwell.toml"
+    port, data = free_port(), site.folder / "batchwell.toml"
     up = site.start("batchwell", "up", "--no-flower", f"--port={port}", XDG_DATA_HOME=str(data))
     until(lambda: up.require_running() or "Gateway: http" in up.log())
     assert f"Files: off, as {data}/batchwell/files-{port} cannot be written" in up.log()

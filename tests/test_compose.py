@@ -10,6 +10,7 @@ import pytest
 from harness import ROOT, new_site, program, until
 
 from batchwell.launch import children
+from batchwell.system.ports import free_port
 
 PASSWORDS = {"REDIS_PASSWORD": "forRedis", "FLOWER_PASSWORD": "forFlower"}
 
@@ -55,7 +56,7 @@ def test_the_gateway_will_not_start_without_its_key(services, site):
 
 
 def test_the_services_own_commands_work_together_on_loopback(services, tmp_path):
-    port, flower_port = children.free_port(), children.free_port()
+    port, flower_port = free_port(), free_port()
     url = services["cpu"]["environment"]["BATCHWELL_REDIS_URL"]
     url = url.replace("redis:6379", f"127.0.0.1:{port}")
     here = {"BATCHWELL_REDIS_URL": url, "BATCHWELL_DEVICE": None, "FLOWER_ADDRESS": "127.0.0.1"}
@@ -79,7 +80,7 @@ def test_the_services_own_commands_work_together_on_loopback(services, tmp_path)
             assert site.client.infer([1], queue=name, timeout=60)[0]["row"] == 1
         assert "warning" not in site.run("batchwell", "doctor").stdout
 
-        gateway_port = children.free_port()
+        gateway_port = free_port()
         start("gateway", "--host=127.0.0.1", f"--port={gateway_port}", "--files=files")
         _, *check = services["gateway"]["healthcheck"]["test"]
         check = [part.replace(":8000", f":{gateway_port}") for part in check]

@@ -11,6 +11,7 @@ from rows import json_lines, numbered
 
 from batchwell.config import settings
 from batchwell.launch import children
+from batchwell.system.ports import free_port
 from client.gateway import server
 
 FOLDER = ROOT / "deploy/kubernetes"
@@ -66,7 +67,7 @@ def test_the_pods_commands_probes_and_metrics_work_from_no_worker_up(site):
         every = (s for family in text_string_to_metric_families(text) for s in family.samples)
         return [s for s in every if s.name == name and labels.items() <= s.labels.items()]
 
-    port = children.free_port()
+    port = free_port()
     command = [*gateway["command"], "--host=127.0.0.1", f"--port={port}"]
     http = Http(site.start(*command, **variables(gateway)), port, "http")
     until(lambda: children.is_listening(port))

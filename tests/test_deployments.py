@@ -16,6 +16,7 @@ from batchwell import Client, ConfigError, RedisUnavailableError
 from batchwell.config.address import Address
 from batchwell.launch import children
 from batchwell.launch.redis_server import RedisServer, private_redis
+from batchwell.system.ports import free_port
 
 SECRET = "hunter2"
 PASSWORD, ENCODED = f"{SECRET}/@:;?", f"{SECRET}%2F%40%3A%3B%3F"
@@ -30,11 +31,11 @@ INSPECT = """
 
 @pytest.fixture
 def port():
-    return children.free_port()
+    return free_port()
 
 
 def require_service(site):
-    worker, port = site.worker(), children.free_port()
+    worker, port = site.worker(), free_port()
     command = ["celery", "-A", "tasks", "flower", f"--port={port}"]
     flower = site.start(*command, FLOWER_UNAUTHENTICATED_API="true")
     for rows in (["x" * 100_000], list(range(40))):
@@ -127,7 +128,7 @@ def test_valkey(tmp_path, port):
 
 
 def test_a_job_outlives_a_sentinel_failover(tmp_path, port):
-    replica_port, sentinel_port, absent_port = (children.free_port() for _ in range(3))
+    replica_port, sentinel_port, absent_port = (free_port() for _ in range(3))
     hosts = ";".join(f"sentinel://:{SECRET}@127.0.0.1:{p}" for p in (sentinel_port, absent_port))
     url = f"{hosts}/1?master_name=main&sentinel_password={SECRET}-too"
     secured = ("--requirepass", SECRET, "--masterauth", SECRET, "--repl-diskless-sync-delay", "0")

@@ -11,15 +11,15 @@ from relay import Relay
 
 from batchwell import Client, RedisUnavailableError
 from batchwell.celery_ext.app import App
-from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
+from batchwell.system.ports import free_port
 
 ROWS = list(range(40))
 
 
 @pytest.mark.parametrize("server", ["redis-server", "redis-server-6.2"])
 def test_callers_the_gateway_and_workers_all_move_to_the_new_primary(tmp_path, server):
-    old_port, new_port = children.free_port(), children.free_port()
+    old_port, new_port = free_port(), free_port()
     with ExitStack() as stack:
         for port in (old_port, new_port):
             flags = ("--repl-diskless-sync-delay", "0")
@@ -58,7 +58,7 @@ def test_callers_the_gateway_and_workers_all_move_to_the_new_primary(tmp_path, s
 
 
 def test_a_caller_that_only_reads_leaves_an_old_primary_that_shows_no_worker(site):
-    port = children.free_port()
+    port = free_port()
     with (
         private_redis(port),
         closing(Relay(port)) as relay,
@@ -67,12 +67,12 @@ def test_a_caller_that_only_reads_leaves_an_old_primary_that_shows_no_worker(sit
         assert not app.store.cluster().workers
         site.worker()
         relay.lead_to(site.redis.connection_pool.connection_kwargs["port"])
-        redis.Redis("127.0.0.1", port).replicaof("127.0.0.1", children.free_port())
+        redis.Redis("127.0.0.1", port).replicaof("127.0.0.1", free_port())
         until(lambda: app.store.cluster().workers)
 
 
 def test_an_address_that_stays_on_a_replica_is_named_as_the_cause(site):
-    site.redis.replicaof("127.0.0.1", children.free_port())
+    site.redis.replicaof("127.0.0.1", free_port())
     with Client(site.url) as client, pytest.raises(RedisUnavailableError, match="at the primary"):
         client.submit([1])
 

@@ -13,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from batchwell import CancelledError
 from batchwell.launch import children
+from batchwell.system.ports import free_port
 
 CONFIG = f"""
 default_model = "probe"
@@ -33,7 +34,7 @@ LOGIN = "This needs a login. Start Flower with --basic-auth=USER:PASSWORD."
 
 class Flower(Http):
     def __init__(self, site, *flags, auth=None):
-        port = children.free_port()
+        port = free_port()
         command = ["celery", "-A", "tasks", "flower", f"--port={port}", *flags]
         super().__init__(site.start(*command), port, "http")
         self.auth = auth

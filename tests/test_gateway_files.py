@@ -23,6 +23,7 @@ from batchwell.batch_api.records import FILE_PREFIX, KEPT_S, Fault
 from batchwell.batch_api.store import BatchStore
 from batchwell.launch import children
 from batchwell.storage.places import Place
+from batchwell.system.ports import free_port
 from client.gateway import creating
 
 MIB = 2**20
@@ -36,7 +37,7 @@ END = b"--b--\r\n"
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    nowhere = f"redis://127.0.0.1:{children.free_port()}/0"
+    nowhere = f"redis://127.0.0.1:{free_port()}/0"
     with new_site(tmp_path_factory.mktemp("files"), nowhere) as site:
         yield site
 
@@ -421,7 +422,7 @@ def test_a_gateway_that_stops_finishes_an_upload_and_one_that_is_killed_makes_no
 def test_a_store_that_cannot_be_written_stops_the_start(site, s3):
     site.write("a-file", "")
     for location in ("a-file", "s3://no-bucket/files"):
-        done = site.run("batchwell", "serve", f"--port={children.free_port()}", "--files", location)
+        done = site.run("batchwell", "serve", f"--port={free_port()}", "--files", location)
         assert (done.returncode, f"--files {location} cannot be used" in done.stderr) == (1, True)
 
 

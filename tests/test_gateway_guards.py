@@ -22,6 +22,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
+from batchwell.system.ports import free_port
 
 KEY = {"authorization": "Bearer second"}
 LIMIT = 200_000
@@ -57,9 +58,7 @@ def in_flight(api):
     ],
 )
 def test_it_will_not_start_unsafely(site, flags, key, said):
-    done = site.run(
-        "batchwell", "serve", f"--port={children.free_port()}", *flags, BATCHWELL_API_KEY=key
-    )
+    done = site.run("batchwell", "serve", f"--port={free_port()}", *flags, BATCHWELL_API_KEY=key)
     assert (done.returncode, done.stderr.count("\n"), said in done.stderr) == (1, 1, True)
 
 
@@ -254,7 +253,7 @@ def test_a_deadline_holds_while_redis_is_silent(site):
 
 
 def test_with_no_worker_or_no_redis_it_says_503_and_recovers(tmp_path):
-    port = children.free_port()
+    port = free_port()
     with new_site(tmp_path, f"redis://127.0.0.1:{port}/0") as site:
         api, gate = site.gateway(), site.gate()
         assert "Cannot use Redis" in (reply := api.infer([1])).text and reply.status_code == 503

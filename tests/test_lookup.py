@@ -22,10 +22,10 @@ from batchwell.config import settings
 from batchwell.data import vectors
 from batchwell.errors import LimitError, LostError, ModelLoadError, WireError
 from batchwell.kinds.lookup import Lookup
-from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
 from batchwell.store.server import Server
 from batchwell.store.tables import Tables
+from batchwell.system.ports import free_port
 from client.cli import cli
 
 CONFIG = """
@@ -60,7 +60,7 @@ USERS = {"ann": ITEMS[1] / 2, "bø": ITEMS[2] / 3, "007": ITEMS[3] / 4}
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    port = children.free_port()
+    port = free_port()
     url = f"redis://127.0.0.1:{port}/0?prefix=team"
     with private_redis(port), new_site(tmp_path_factory.mktemp("lookup"), url) as site:
         site.configure(CONFIG)

@@ -13,8 +13,8 @@ from postgres import runner, stored
 from rows import json_lines, numbered, vectors, write_csv
 
 from batchwell import InputError, StorageError
-from batchwell.launch import children
 from batchwell.storage import places
+from batchwell.system.ports import LOOPBACK, free_port
 from benchmarks.postgres_server import PASSWORD
 
 
@@ -288,7 +288,7 @@ def test_a_password_is_kept_nowhere(run, cluster, database, tmp_path, monkeypatc
     assert PASSWORD not in str([*kept, database.run("TABLE batchwell_out__output_job")])
 
     where = bare.partition("@")[2]
-    closed = f"{children.LOOPBACK}:{children.free_port()}/db"
+    closed = f"{LOOPBACK}:{free_port()}/db"
     for odd in ["", "@", "/", "?", "#", "%", "%zz", " ", "&", "=", ":", "?a=", "@x/", "&a=b"]:
         secret = f"hush{odd}hush"
         for url in (f"postgresql://me:{secret}@{where}", f"{bare}?password={secret}"):

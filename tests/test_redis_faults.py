@@ -11,16 +11,16 @@ from harness import PROBE, column, new_site, until
 from relay import Relay
 
 from batchwell import LostError, OverloadedError
-from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
 from batchwell.store import queues
+from batchwell.system.ports import free_port
 
 BATCHES = [["one"], list(range(80))]
 
 
 @pytest.fixture
 def port():
-    return children.free_port()
+    return free_port()
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from batchwell.files.output.destination import Destination
 from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
 from batchwell.storage.places import Place
+from batchwell.system.ports import free_port
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +138,7 @@ def test_a_full_disk_stops_it_until_there_is_room(cluster, tmp_path):
 
 
 def test_the_loss_of_redis_is_waited_out_or_else_resumed(tmp_path):
-    port = children.free_port()
+    port = free_port()
     input, output = numbered(tmp_path / "in.csv", 3000), tmp_path / "out.jsonl"
     with new_site(tmp_path, f"redis://127.0.0.1:{port}/0") as site, ThreadPoolExecutor() as pool:
         site.configure(FILE_MODELS)

@@ -14,7 +14,8 @@ from harness import BIN, FILE_MODELS, is_gone, until
 from rows import committed, json_lines, numbered, vectors
 
 from batchwell.config import address
-from batchwell.launch import children, private
+from batchwell.launch import private
+from batchwell.system.ports import free_port
 
 RUN = ("batchwell", "run", "in.csv", "-o", "out.jsonl")
 
@@ -49,7 +50,7 @@ def test_the_exit_status_tells_the_outcome(site):
 
 
 def test_a_configured_cluster_that_is_unreachable_is_an_error(site):
-    done = site.run(*RUN, BATCHWELL_REDIS_URL=f"redis://127.0.0.1:{children.free_port()}/0")
+    done = site.run(*RUN, BATCHWELL_REDIS_URL=f"redis://127.0.0.1:{free_port()}/0")
     assert done.returncode == 5 and "Cannot use Redis" in done.stderr
     assert not list(site.folder.glob("out*"))
 

@@ -13,11 +13,11 @@ from screens import opened
 from stored_work import revive_workers
 
 from batchwell import JobReport
-from batchwell.launch import children
 from batchwell.launch.redis_server import private_redis
 from batchwell.results import job_list
 from batchwell.store.registry import LOST_S, Registry
 from batchwell.store.reports import Reports
+from batchwell.system.ports import free_port
 from client import queue_depths
 from client.gateway.history import History
 
@@ -60,7 +60,7 @@ def test_a_killed_worker_is_lost_until_it_comes_back(site, browser):
 
 
 def test_a_job_waits_for_a_worker_and_an_outage_leaves_the_last_state(tmp_path, browser):
-    port, redis = children.free_port(), ExitStack()
+    port, redis = free_port(), ExitStack()
     redis.enter_context(private_redis(port))
     with redis, new_site(tmp_path, f"redis://127.0.0.1:{port}/0") as site:
         worker = site.worker()

@@ -12,10 +12,11 @@ from harness import PROBE, Http, column, is_gone, program, until
 
 from batchwell import Client, ConfigError, RedisUnavailableError
 from batchwell.launch import children, redis_folder, restarts
-from batchwell.launch.children import Child, free_port
+from batchwell.launch.children import Child
 from batchwell.launch.redis_server import private_redis
 from batchwell.launch.restarts import Restart
 from batchwell.launch.supervisor import Service, Supervisor
+from batchwell.system.ports import free_port
 
 ALONE = ("--no-flower", "--no-gateway")
 

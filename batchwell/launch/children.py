@@ -12,8 +12,7 @@ from typing import Any
 
 from batchwell.errors import BatchwellError
 from batchwell.results.waiter import Deadline
-from batchwell.system.ports import LOOPBACK as LOOPBACK
-from batchwell.system.ports import free_port as free_port
+from batchwell.system.ports import LOOPBACK
 from batchwell.system.processes import die_with_parent, how_it_ended
 from batchwell.system.threads import Essential
 

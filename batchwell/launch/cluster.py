@@ -15,11 +15,12 @@ from batchwell.config import environment, settings
 from batchwell.config.profiles import Profile
 from batchwell.errors import ConfigError
 from batchwell.launch import children
-from batchwell.launch.children import LOOPBACK, Child
+from batchwell.launch.children import Child
 from batchwell.launch.queues import default_queues
 from batchwell.launch.redis_server import private_redis
 from batchwell.store.registry import WorkerReport
 from batchwell.store.store import Store
+from batchwell.system.ports import LOOPBACK, free_port
 
 # Celery warns root because a pickled message could run code. No worker of ours accepts one.
 _NO_ROOT_WARNING = "ignore:You're running the worker with superuser"
@@ -110,7 +111,7 @@ class LocalCluster:
         children.wait_until(lambda: False, self.children)
 
     def _start_redis(self, stack: ExitStack) -> str:
-        port = children.free_port()
+        port = free_port()
         self.children.append(stack.enter_context(private_redis(port)))
         return f"redis://{LOOPBACK}:{port}/0"
 

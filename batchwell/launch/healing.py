@@ -8,11 +8,12 @@ from pathlib import Path
 
 from batchwell.celery_ext.app import App
 from batchwell.launch import children, life_locks, redis_folder
-from batchwell.launch.children import LOOPBACK, Child
+from batchwell.launch.children import Child
 from batchwell.launch.cluster import Commands, reports_of
 from batchwell.launch.redis_server import RedisServer
 from batchwell.launch.supervisor import Service, Supervisor
 from batchwell.store.server import REDIS_ERRORS
+from batchwell.system.ports import LOOPBACK
 
 
 class HealingCluster(ExitStack):

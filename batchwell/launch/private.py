@@ -16,11 +16,11 @@ from filelock import lock_descriptor
 from batchwell.celery_ext.app import App
 from batchwell.config import address, environment
 from batchwell.errors import ModelLoadError, RedisUnavailableError
-from batchwell.launch import children
 from batchwell.launch.children import Child, ChildEndedError
 from batchwell.launch.cluster import LocalCluster
 from batchwell.launch.redis_server import private_redis
 from batchwell.store.registry import ServedModel, WorkerReport
+from batchwell.system.ports import LOOPBACK, free_port
 
 _PREFIX, _SUFFIX = "batchwell-", ".url"
 _STDERR = 2
@@ -111,8 +111,8 @@ def is_needed() -> bool:
 
 @contextmanager
 def redis() -> Iterator[tuple[str, Child]]:
-    port = children.free_port()
-    url = f"redis://{children.LOOPBACK}:{port}/0"
+    port = free_port()
+    url = f"redis://{LOOPBACK}:{port}/0"
     with (
         private_redis(port) as server,
         tempfile.NamedTemporaryFile("w", prefix=_PREFIX, suffix=_SUFFIX) as sign,

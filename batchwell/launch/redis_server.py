@@ -10,7 +10,8 @@ from pathlib import Path
 
 from batchwell.errors import ConfigError
 from batchwell.launch import children
-from batchwell.launch.children import LOOPBACK, Child
+from batchwell.launch.children import Child
+from batchwell.system.ports import LOOPBACK
 
 NOT_INSTALLED = (
     "redis-server is not installed. Install it with `apt-get install redis-server`, "

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from batchwell.launch.children import free_port
+from batchwell.system.ports import free_port
 from benchmarks import rig as rigs
 from benchmarks.chaos.callers import Callers
 from benchmarks.chaos.chat_server import ChatServer

@@ -7,7 +7,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from batchwell.launch.children import LOOPBACK
+from batchwell.system.ports import LOOPBACK
 
 _WORD_S = 0.02
 _USAGE = {"prompt_tokens": 1, "completion_tokens": 6}

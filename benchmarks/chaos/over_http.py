@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from batchwell import BatchwellError
-from batchwell.launch.children import LOOPBACK
+from batchwell.system.ports import LOOPBACK
 from benchmarks.chaos.chat_server import words_for
 from benchmarks.chaos.judging import PATIENCE_S, Refused, compare, judge
 from benchmarks.predictors import known_pieces

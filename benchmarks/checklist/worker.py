@@ -10,7 +10,7 @@ from urllib.request import urlopen
 
 from sentence_transformers import SentenceTransformer
 
-from batchwell.launch.children import LOOPBACK, free_port
+from batchwell.system.ports import LOOPBACK, free_port
 from benchmarks import inputs
 from benchmarks.bench import Lines, Service, serving
 from benchmarks.checklist.host import DEVICE, HAS_GPU

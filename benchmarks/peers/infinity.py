@@ -12,7 +12,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from batchwell.launch.children import LOOPBACK, free_port, is_listening
+from batchwell.launch.children import is_listening
+from batchwell.system.ports import LOOPBACK, free_port
 from benchmarks.peers import pieces
 from benchmarks.peers.launch import launch
 from benchmarks.peers.over_http import Endpoint

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from celery import Celery, chord
 
-from batchwell.launch.children import LOOPBACK, free_port
 from batchwell.launch.redis_server import private_redis
+from batchwell.system.ports import LOOPBACK, free_port
 from benchmarks.peers import pieces
 from benchmarks.peers.launch import Launched, launch, program
 from benchmarks.peers.peer import Peer

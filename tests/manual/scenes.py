@@ -22,6 +22,7 @@ from sklearn.linear_model import LogisticRegression
 from batchwell import JobReport
 from batchwell.config import profiles
 from batchwell.launch import children
+from batchwell.system.ports import free_port
 from client import progress
 
 # The service that most pages share has the default model on gpu0, and these on gpu1.
@@ -358,7 +359,7 @@ def workers(reader):
     reader.leave_the_service()
     reader.site.configure(PROBE)
     yield
-    port = children.free_port()
+    port = free_port()
     flags = ["-Q", "gpu1", f"--redis-port={port}", "--no-flower", "--no-gateway"]
     variables = {"BATCHWELL_REDIS_URL": None, "XDG_DATA_HOME": str(reader.folder / "data")}
     up = reader.site.start("batchwell", "up", *flags, **variables)

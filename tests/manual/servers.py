@@ -2,17 +2,17 @@
 
 from harness import until
 
-from batchwell.launch import children
+from batchwell.system.ports import LOOPBACK, free_port
 
 PATIENCE_S = 400  # A first start downloads and times its models.
 
 
 def start_server(site, words, **variables):
     """The process, once it is ready, and the address of its gateway if it has one."""
-    port, gateway = children.free_port(), None
-    words = [word.replace("0.0.0.0", children.LOOPBACK) for word in words]
+    port, gateway = free_port(), None
+    words = [word.replace("0.0.0.0", LOOPBACK) for word in words]
     if "up" in words:
-        words.append(f"--flower-port={children.free_port()}")
+        words.append(f"--flower-port={free_port()}")
         variables["XDG_DATA_HOME"] = str(site.folder / "data")
     if "up" in words or "serve" in words:
         gateway, sign = f"localhost:{port}", "Gateway: "
