@@ -28,6 +28,14 @@ max_batch_rows = 4
 predictor = "predictors:Waits"
 max_batch_rows = 1
 {PROBE}"""
+# The command, with fewer and shorter trials. `test_search.py` checks the usual steps.
+COARSELY = """
+from client import cli
+from client.capacity import search, tuner
+
+search._LAST_STEP, search._CHECK_STEP, tuner._LEAST_QUERIES = 1.2, 1.4, 20
+cli.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -140,7 +148,11 @@ def test_load_stops_at_a_mistake(cluster, line, said):
 def test_tune_finds_that_a_costly_call_wants_large_pieces(cluster):
     """With no cap on a micro-batch, the search would raise the rate until the cores were full."""
     flags = "--p95-ms 200 --size 2 --param call_s=0.015 --duration 0.5 --repeats 1"
-    said = command(cluster, f"tune --model capped {flags}")
+    done = cluster.run(
+        "python", "-c", COARSELY, "tune", "--model=capped", *flags.split(), timeout=600
+    )
+    assert done.returncode == 0, done.stderr
+    said = done.stdout + done.stderr
     assert "Trial 1: piece_rows = 1" in said and "\n[models.capped]\npiece_rows = 256\n" in said
     assert not cluster.keys()
 
