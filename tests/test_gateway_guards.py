@@ -147,8 +147,13 @@ def test_endless_headers_are_cut_off(guarded):
 )
 def test_beyond_its_limits_it_sheds_and_the_rest_are_answered(guarded, callers, row):
     api, gate = guarded.http, guarded.gate()
+
+    def hold(number):
+        # While its body is on its way, the request that looks for the limit may take its room.
+        return until(lambda: api.infer([number, row], params=gate.params))
+
     with ThreadPoolExecutor(callers) as pool:
-        held = [pool.submit(api.infer, [n, row], params=gate.params) for n in range(callers)]
+        held = [pool.submit(hold, number) for number in range(callers)]
         until(lambda: in_flight(api) == callers)
         refused = until(lambda: api.infer([row], "unknown").status_code == 429) and api.infer([row])
         assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
