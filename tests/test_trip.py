@@ -46,7 +46,9 @@ def test_a_call_costs_redis_under_30_commands_and_leaves_nothing(calling):
         return calling.redis.info("stats")["total_commands_processed"] - before - 1
 
     keys = calling.keys()
-    until(lambda: commands() < 30, 10)  # The workers' own commands fall among some calls'.
+    # The workers' own commands fall among some calls'. And a call that follows a pause first
+    # renews the client's view of the workers, so the calls must come in a row.
+    until(lambda: min(commands() for _ in range(10)) < 30)
     assert set(calling.keys()) <= set(keys)
 
 
