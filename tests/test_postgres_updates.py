@@ -96,22 +96,27 @@ def test_a_document_that_became_shorter_loses_its_later_passages(run, database, 
         run(table="words", model="bert")
 
 
-def test_a_job_that_splits_resumes_after_its_last_whole_document(run, database):
-    database.run("UPDATE docs SET text = repeat(text || ' leaves at dawn . ', 40)")
-    options, commit = {"model": "bert", "split": 40, "window": 20}, PostgresSink.commit
+def stop_after_a_section(run, **options):
+    commit = PostgresSink.commit
 
     def commit_and_stop(*arguments):
         commit(*arguments)
         raise KeyboardInterrupt
 
+    with (
+        mock.patch.object(PostgresSink, "commit", commit_and_stop),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        run(**options)
+
+
+def test_a_job_that_splits_resumes_after_its_last_whole_document(run, database):
+    database.run("UPDATE docs SET text = repeat(text || ' leaves at dawn . ', 40)")
+    options = {"model": "bert", "split": 40, "window": 20}
     rows = "SELECT id, passage_index, passage FROM {} ORDER BY 1, 2"
     run(table="whole", **options)
     for _ in range(3):
-        with (
-            mock.patch.object(PostgresSink, "commit", commit_and_stop),
-            pytest.raises(KeyboardInterrupt),
-        ):
-            run(**options)
+        stop_after_a_section(run, **options)
         done = database.run(rows.format("out"))
         assert done == database.run(rows.format(f"whole WHERE id <= {done[-1][0]}"))
     assert run(**options).resumed == len(done)
@@ -120,11 +125,7 @@ def test_a_job_that_splits_resumes_after_its_last_whole_document(run, database):
 
 def test_an_update_of_passages_that_is_stopped_leaves_only_whole_documents(run, database):
     database.run("UPDATE docs SET text = repeat(text || ' leaves at dawn . ', 30)")
-    options, commit = {"model": "bert", "split": 40, "window": 10}, PostgresSink.commit
-
-    def commit_and_stop(*arguments):
-        commit(*arguments)
-        raise KeyboardInterrupt
+    options = {"model": "bert", "split": 40, "window": 10}
 
     def documents(table):
         passages = "array_agg((passage, output IS NULL)::text ORDER BY passage_index)"
@@ -137,11 +138,7 @@ def test_an_update_of_passages_that_is_stopped_leaves_only_whole_documents(run, 
     run(table="fresh", **options)
     new = documents("fresh")
     for _ in range(3):
-        with (
-            mock.patch.object(PostgresSink, "commit", commit_and_stop),
-            pytest.raises(KeyboardInterrupt),
-        ):
-            run(update=True, **options)
+        stop_after_a_section(run, update=True, **options)
         assert all(documents("out")[id] in (old[id], new.get(id)) for id in old)
     assert run(update=True, **options).resumed and documents("out") == new
     pairs = "out o JOIN fresh f USING (id, passage_index)"
